@@ -1,0 +1,69 @@
+"""What a PyTorch model costs to train, and how to spread it over devices, without allocating it.
+
+Names load on first use, so that `fxcost --help` and reading a saved file need no torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fxcost.errors import FxcostError
+
+if TYPE_CHECKING:
+    from fxcost.api.analysis import analyze, flop_count, trace
+    from fxcost.api.loading import load
+    from fxcost.api.plan import Plan
+    from fxcost.api.planning import plan
+    from fxcost.api.report import Report
+    from fxcost.capture.meta_mode import MetaTensorMode
+    from fxcost.costs.optimizers import Optimizer
+    from fxcost.costs.registry import register_rule
+    from fxcost.hardware.device import Device
+    from fxcost.planner.simulation import simulate
+    from fxcost.runtime.batches import get_batch_size, get_micro_batch, merge_batch
+
+__version__ = "0.1.0"
+__all__ = [
+    "Device",
+    "FxcostError",
+    "MetaTensorMode",
+    "Optimizer",
+    "Plan",
+    "Report",
+    "analyze",
+    "flop_count",
+    "get_batch_size",
+    "get_micro_batch",
+    "load",
+    "merge_batch",
+    "plan",
+    "register_rule",
+    "simulate",
+    "trace",
+]
+
+_HOMES = {
+    "api.analysis": ("analyze", "flop_count", "trace"),
+    "api.loading": ("load",),
+    "api.plan": ("Plan",),
+    "api.planning": ("plan",),
+    "api.report": ("Report",),
+    "capture.meta_mode": ("MetaTensorMode",),
+    "costs.optimizers": ("Optimizer",),
+    "costs.registry": ("register_rule",),
+    "hardware.device": ("Device",),
+    "planner.simulation": ("simulate",),
+    "runtime.batches": ("get_batch_size", "get_micro_batch", "merge_batch"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("kernels", "passes"):
+        return importlib.import_module(f"fxcost.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"fxcost.{home}"), name)
+    raise AttributeError(f"module 'fxcost' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "kernels", "passes"]

@@ -1,0 +1,46 @@
+"""The errors and warnings that fxcost raises. Each message names the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class FxcostError(Exception):
+    """The base of every error that fxcost raises."""
+
+
+class UsageError(FxcostError, ValueError):
+    """An argument that cannot work."""
+
+
+class TraceError(FxcostError, RuntimeError):
+    """The model could not be recorded."""
+
+
+class GuardError(FxcostError, RuntimeError):
+    """A traced graph was run on data that it does not hold for."""
+
+
+class PassOrderError(FxcostError, RuntimeError):
+    """A pass ran before one that it needs, or after a rewrite made that one's results stale."""
+
+
+class FormatError(FxcostError, ValueError):
+    """A file that cannot be read or written."""
+
+
+class PlanError(FxcostError, ValueError):
+    """No plan meets the request, or a plan does not match what it is used with."""
+
+
+class FxcostWarning(UserWarning):
+    """A result that holds less firmly than it looks."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str], remedy: str = "") -> UsageError:
+    """The error for a name that is not among `known`, with the nearest that are."""
+    names = sorted(set(known))
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=4, cutoff=0.5)
+    offer = f" Did you mean {', '.join(nearest)}?" if nearest else ""
+    if len(names) <= 16:
+        offer += f" Choose from {', '.join(names)}."
+    return UsageError(f"Unknown {kind} {name!r}.{offer} {remedy}".rstrip())

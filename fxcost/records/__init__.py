@@ -1,0 +1,1 @@
+"""Immutable results and their JSON form. Nothing here imports torch."""

@@ -1,0 +1,168 @@
+"""What one step of a model costs: in all, by module and by op. Bytes and seconds throughout."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+MEMORY_CATEGORIES = ("params", "buffers", "optimizer", "grads", "inputs", "activations", "temporaries")
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """The work of one direction: forward, backward or recomputation."""
+
+    macs: int = 0
+    flops: int = 0
+    time: float = 0.0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.macs + other.macs, self.flops + other.flops, self.time + other.time)
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """How long one node or op takes, and why."""
+
+    forward: float = 0.0
+    backward: float = 0.0
+    recompute: float = 0.0
+    bound: str = ""  # "compute", "memory" or "launch"; empty where no kernel runs
+    measured: float = 0.0  # the seconds, of the three above, that come from measurements
+    traffic: int = 0  # bytes read and written, all directions together
+
+
+@dataclass(frozen=True, slots=True)
+class NodeMemory:
+    """The bytes that one node or op accounts for. Each storage is charged once."""
+
+    output: int = 0
+    saved: int = 0
+    temporary: int = 0
+    gradient: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """Tensor bytes by category. `overhead` is the allowance for context and workspaces, and is not in `peak`."""
+
+    params: int = 0
+    buffers: int = 0
+    grads: int = 0
+    optimizer: int = 0
+    saved: int = 0
+    peak: int = 0
+    overhead: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class OpRecord:
+    """One torch-level call."""
+
+    name: str
+    op: str
+    module: str
+    source: str
+    inputs: tuple[int, ...]  # the earlier ops whose results it reads, by position
+    shape: str  # of its results, as in "bf16[8,4096]"
+    forward: Cost
+    backward: Cost
+    recompute: Cost
+    memory: NodeMemory
+    bound: str
+    measured: bool
+    traffic: int
+
+
+@dataclass(frozen=True, slots=True)
+class ModuleRecord:
+    """A submodule with everything below it. Its `memory.peak` is the most that is alive while it runs."""
+
+    name: str
+    type: str
+    params: int
+    forward: Cost
+    backward: Cost
+    recompute: Cost
+    memory: Memory
+
+
+@dataclass(frozen=True, slots=True)
+class LiveTensor:
+    label: str
+    category: str
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryPoint:
+    """The fullest moment of one op."""
+
+    phase: str  # "forward", "backward" or "optimizer"
+    op: int  # a position in the report's ops, or -1 between them
+    bytes: tuple[int, ...]  # one entry for each of MEMORY_CATEGORIES
+
+    def __post_init__(self) -> None:
+        if len(self.bytes) != len(MEMORY_CATEGORIES):
+            raise ValueError("a memory point needs one entry for each category")
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryProfile:
+    """Memory over the step, and what fills it at the peak."""
+
+    points: tuple[MemoryPoint, ...]
+    peak: int  # a position in `points`
+    largest: tuple[LiveTensor, ...]
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.peak < len(self.points):
+            raise ValueError("the peak is not one of the points")
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceSummary:
+    """As much of a device as reading a result needs."""
+
+    name: str
+    memory: int  # what tensors may use
+    peak_flops: float  # in the dtype that does most of the work
+    bandwidth: float
+
+    def __post_init__(self) -> None:
+        if min(self.memory, self.peak_flops, self.bandwidth) <= 0:
+            raise ValueError("a device's figures must be above zero")
+
+
+@dataclass(frozen=True, slots=True)
+class ReportRecord:
+    FORMAT: ClassVar[str] = "fxcost.report"
+    VERSION: ClassVar[int] = 1
+
+    model: str
+    inputs: tuple[str, ...]
+    device: DeviceSummary
+    training: bool
+    autocast: str | None
+    optimizer: str | None
+    params: int
+    forward: Cost
+    backward: Cost
+    recompute: Cost
+    optimizer_time: float
+    step_time: float
+    measured_share: float
+    memory: Memory
+    profile: MemoryProfile
+    ops: tuple[OpRecord, ...]
+    modules: tuple[ModuleRecord, ...]  # parents first; the model itself is named ""
+    unknown_ops: dict[str, int]  # calls of each
+    warnings: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        names = {module.name for module in self.modules}
+        if "" not in names or any(name.rpartition(".")[0] not in names for name in names):
+            raise ValueError("a module has no parent")
+        for position, op in enumerate(self.ops):
+            if op.module not in names or not all(0 <= source < position for source in op.inputs):
+                raise ValueError(f"op {op.name!r} refers to a module or an op that is not there")
+        if not all(-1 <= point.op < len(self.ops) for point in self.profile.points):
+            raise ValueError("a memory point refers to an op that is not there")

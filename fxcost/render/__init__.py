@@ -1,0 +1,1 @@
+"""Records to tables and pictures. Nothing here imports torch."""
