@@ -1,0 +1,106 @@
+"""A device as a TOML file. People write these by hand, so case is free and numbers may carry units."""
+
+import dataclasses
+import json
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from fxcost.errors import FormatError, UsageError, unknown_name
+from fxcost.hardware.device import Device
+from fxcost.records.files import PathLike, read_text, write_atomically
+
+FORMAT, VERSION = "fxcost.device", 1
+_LONGEST = 2**20
+_FIELDS = tuple(field.name for field in dataclasses.fields(Device))
+_QUANTITY = re.compile(r"([0-9][0-9_]*\.?[0-9]*(?:e[+-]?[0-9]+)?)\s*(\S*)", re.IGNORECASE)
+_PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15}
+_BYTE_RATES = {f"{prefix}b/s": scale for prefix, scale in _PREFIXES.items()}
+_BYTE_RATES |= {f"{prefix}ib/s": 1024.0**power for power, prefix in enumerate("kmgt", 1)}
+_BYTE_RATES |= {f"{prefix}{unit}": scale / 8 for prefix, scale in _PREFIXES.items() for unit in ("bit/s", "bps")}
+_FLOP_RATES = {f"{p}{unit}": scale for p, scale in _PREFIXES.items() for unit in ("flop/s", "flops", "flop", "ops")}
+_TIMES = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ns": 1e-9}
+_SMALLEST = 1e6  # a size or a rate below this was meant in larger units
+
+
+def read_device(path: PathLike) -> Device:
+    text = read_text(path)
+    if len(text) > _LONGEST:
+        raise FormatError(f"{path} is too long to be a device file. Check that it is the file.")
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path} is cut short or is not TOML: {error}. Put text and units in quotes.") from error
+    try:
+        return _device(_lowered(table), Path(path).stem)
+    except (UsageError, OverflowError) as error:
+        raise FormatError(f"{path}: {error}") from error
+
+
+def write_device(device: Device, path: PathLike) -> None:
+    # Required keys come last, so that a file cut short is refused and not read with defaults.
+    lines = [f'format = "{FORMAT}"', f"version = {VERSION}"]
+    for name in _FIELDS:
+        if name not in ("flops", "factors") and getattr(device, name) is not None:
+            lines.append(f"{name} = {json.dumps(getattr(device, name), ensure_ascii=False)}")
+    lines += ["", "[factors]", *(f"{key} = {value!r}" for key, value in dict(device.factors).items())]
+    lines += ["", "[flops]"]
+    lines += [f'{key} = "{value!r} FLOP/s"' for key, value in sorted(dict(device.flops).items(), key=_fp32_last)]
+    write_atomically(path, "\n".join(lines) + "\n")
+
+
+def _fp32_last(entry: tuple[str, float]) -> bool:
+    return entry[0] == "fp32"
+
+
+def _lowered(table: dict[str, Any]) -> dict[str, Any]:
+    lowered: dict[str, Any] = {}
+    for key, value in table.items():
+        plain = re.sub(r"[-\s]+", "_", key.strip().lower())
+        if plain in lowered:
+            raise UsageError(f"The key {plain!r} is given twice. Keep one.")
+        lowered[plain] = value
+    return lowered
+
+
+def _device(table: dict[str, Any], stem: str) -> Device:
+    if str(table.pop("format", FORMAT)).lower() != FORMAT:
+        raise UsageError(f"This is not an {FORMAT} file. Give a device file.")
+    version = table.pop("version", VERSION)
+    if type(version) is not int or version < 1:
+        raise UsageError(f"version must be a whole number such as {VERSION}, not {version!r}.")
+    if version > VERSION:
+        raise UsageError(f"Its format version is {version}, newer than {VERSION}. Upgrade fxcost to read it.")
+    for key in table:
+        if key not in _FIELDS:
+            raise unknown_name("key", key, _FIELDS)
+    if missing := [key for key in ("memory", "bandwidth", "flops") if key not in table]:
+        raise UsageError(f"The key {missing[0]!r} is missing. A device needs memory, bandwidth and a [flops] table.")
+    for key, value in table.items():
+        if key.endswith("bandwidth"):
+            table[key] = _quantity(key, value, _BYTE_RATES, "900 GB/s", _SMALLEST)
+        elif key.endswith("latency"):
+            table[key] = _quantity(key, value, _TIMES, "10 us", 0)
+            if table[key] >= 1:
+                raise UsageError(f'{key} is {table[key]:g} seconds. Give its unit, as in "{table[key]:g} us".')
+        elif key in ("flops", "factors") and isinstance(value, dict):
+            table[key] = _lowered(value)
+    if isinstance(table["flops"], dict):
+        peaks = table["flops"].items()
+        table["flops"] = {key: _quantity(key, peak, _FLOP_RATES, "67 TFLOP/s", _SMALLEST) for key, peak in peaks}
+    device = Device(**{"name": stem, **table})
+    if device.memory < _SMALLEST:
+        raise UsageError(f'memory is {device.memory} bytes. Give its unit, as in "{device.memory} GiB".')
+    return device
+
+
+def _quantity(key: str, value: object, units: dict[str, float], example: str, smallest: float) -> float:
+    match = _QUANTITY.fullmatch(str(value).strip()) if isinstance(value, str | int | float) else None
+    if match:
+        unit = re.sub(r"(?<=[KMGT])b/s", "bit/s", match[2]).replace("Bps", "B/s").lower()
+        if not unit or unit in units:
+            number = float(match[1].replace("_", "")) * units.get(unit, 1.0)
+            if number >= smallest:
+                return number
+    raise UsageError(f'{key} is {value!r}. Give a positive number with its unit, as in "{example}".')

@@ -1,0 +1,87 @@
+"""What this machine says of itself, and where fxcost keeps what it measures here."""
+
+import contextlib
+import functools
+import os
+import platform
+import re
+from pathlib import Path
+
+from fxcost.hardware.device import Device
+
+_CORE_FLOPS = {"AVX512": 110e9, "AVX2": 70e9}  # fp32 matmul on one core of a recent server
+_OTHER_CORE_FLOPS = 50e9
+_CORE_BANDWIDTH, _SOCKET_BANDWIDTH = 20e9, 150e9
+_GPU_CLOCK, _GPU_BANDWIDTH_PER_UNIT = 1.7e9, 9e9
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fxcost"
+
+
+def file_stem(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:100]
+
+
+def has_gpu(index: int = 0) -> bool:
+    import torch
+
+    return torch.cuda.is_available() and index < torch.cuda.device_count()
+
+
+def describe_cpu() -> Device:
+    """The threads that torch uses in this process, at speeds assumed from the instruction set."""
+    import torch
+
+    threads = torch.get_num_threads()
+    peak = threads * _CORE_FLOPS.get(torch.backends.cpu.get_cpu_capability(), _OTHER_CORE_FLOPS)
+    return Device(
+        "cpu",
+        kind="cpu",
+        memory=_physical_memory(),
+        bandwidth=min(threads * _CORE_BANDWIDTH, _SOCKET_BANDWIDTH),
+        flops={"fp32": peak},
+        units=threads,
+        per_machine=1024,
+        link_bandwidth=2e9,
+        link_latency=100e-6,
+        network_bandwidth=1e9,
+        network_latency=200e-6,
+        basis="assumed",
+        hardware=f"{_processor()}, {threads} thread{'s' * (threads > 1)}",
+    )
+
+
+def describe_gpu(index: int | None = None) -> Device:
+    """A GPU from its driver's figures alone, for one that the catalogue lacks."""
+    import torch
+
+    found = torch.cuda.get_device_properties(index)
+    units = found.multi_processor_count
+    fp32 = units * (256 if (found.major, found.minor) > (8, 0) else 128) * _GPU_CLOCK
+    tensor_cores = {7: {"fp16": 8 * fp32}}.get(found.major, {"tf32": 2 * fp32, "fp16": 4 * fp32, "bf16": 4 * fp32})
+    return Device(
+        found.name,
+        memory=found.total_memory,
+        bandwidth=units * _GPU_BANDWIDTH_PER_UNIT,
+        flops={"fp32": fp32} | (tensor_cores if found.major >= 7 else {}),
+        capability=(found.major, found.minor),
+        units=units,
+        basis="assumed",
+    )
+
+
+@functools.cache
+def _processor() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return " ".join(line.partition(":")[2].split())
+    return platform.processor() or platform.machine() or "CPU"
+
+
+def _physical_memory() -> int:
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError):  # Windows has no sysconf
+        return 16 * 2**30
