@@ -1,0 +1,195 @@
+"""How a model is spread over ranks, and what one step then costs. Bytes and seconds throughout."""
+
+import bisect
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from fxcost.records.limits import MAX_MICROBATCHES, MAX_RANKS
+from fxcost.records.report import DeviceSummary, Memory, ReportRecord
+
+SCHEDULES = ("gpipe", "1f1b", "interleaved", "looped-bfs", "zb-h1", "interleaved-zb", "zbv", "dualpipev")
+ACTION_KINDS = "FBIW"  # forward, whole backward, input gradient, weight gradient
+
+
+class Action(NamedTuple):
+    """One stage's work on one micro-batch."""
+
+    stage: int
+    kind: str  # one of ACTION_KINDS
+    microbatch: int
+    start: float
+    end: float
+
+
+@dataclass(frozen=True, slots=True)
+class StageRecord:
+    """A run of consecutive ops. Times and activations are those of one micro-batch."""
+
+    rank: int
+    start: int  # the position of its first op in the report's ops
+    cut: str  # where it starts, in the model's own names
+    modules: tuple[str, ...]  # the outermost modules that lie wholly in it
+    state: tuple[str, ...]  # the parameters and buffers that it holds
+    params: int
+    forward: float
+    backward: float  # with `weight` and `recompute`
+    weight: float  # the part of `backward` that a zero-bubble schedule puts off
+    recompute: float
+    regions: tuple[tuple[int, int], ...]  # the ranges of ops that the plan recomputes
+    saved: int  # held from forward to backward
+    sent: int  # to the next stage
+    transfer: float
+
+    def __post_init__(self) -> None:
+        if min(self.params, self.forward, self.weight, self.recompute, self.saved, self.sent, self.transfer) < 0:
+            raise ValueError("a stage has a negative figure")
+        if max(self.weight, self.recompute) > self.backward:
+            raise ValueError("a part of a stage's backward is longer than the whole")
+
+    @property
+    def time(self) -> float:
+        return self.forward + self.backward
+
+    def duration(self, kind: str) -> float:
+        return (self.forward, self.backward, self.backward - self.weight, self.weight)[ACTION_KINDS.index(kind)]
+
+
+@dataclass(frozen=True, slots=True)
+class RankRecord:
+    """One rank of one replica. `PlanRecord.actions` spells out `order` and `waits`."""
+
+    device: DeviceSummary
+    limit: int
+    memory: Memory  # `saved` is the most that its micro-batches in flight hold
+    reduce_time: float  # summing gradients over replicas and ties
+    optimizer_time: float
+    order: tuple[int, ...]  # 4 × (which of this rank's stages) + (which of ACTION_KINDS)
+    waits: tuple[int, ...]  # idle nanoseconds before each action
+
+    def __post_init__(self) -> None:
+        if len(self.order) != len(self.waits) or min(self.waits, default=0) < 0 or self.limit <= 0:
+            raise ValueError("a rank needs a limit, and one wait for each action")
+
+
+@dataclass(frozen=True, slots=True)
+class Alternative:
+    """A plan that was not chosen."""
+
+    split: str  # "auto", "whole-blocks", "blocks", "params" or "given"
+    schedule: str
+    ranks: int
+    data_parallel: int
+    microbatches: int
+    step_time: float
+    peak: int  # on the fullest rank
+    fits: bool
+    stage_times: tuple[float, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class InputRecord:
+    """One node of the tree of arguments for a micro-batch. The tree is listed parents first."""
+
+    kind: str  # "tensor", "tuple", "list", "dict", "constant" or "object"
+    key: str = ""  # in the dict above it
+    value: str = ""  # a tensor's dtype, a constant as JSON, or an object's type
+    shape: tuple[int, ...] = ()  # of a container, its length
+    stride: tuple[int, ...] = ()
+    requires_grad: bool = False
+    batch_dim: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class PlanRecord:
+    FORMAT: ClassVar[str] = "fxcost.plan"
+    VERSION: ClassVar[int] = 1
+
+    report: ReportRecord  # of one micro-batch, on the first rank's device
+    schedule: str
+    microbatches: int  # in each replica
+    microbatch_size: int
+    data_parallel: int
+    stages: tuple[StageRecord, ...]
+    ranks: tuple[RankRecord, ...]
+    step_time: float
+    bubble: float
+    mfu: float
+    measured_share: float
+    limited_by: str  # "op", "memory", "link", "bubble" or "compute"
+    explanation: str  # the same, as a sentence or two
+    baselines: tuple[Alternative, ...]
+    runners_up: tuple[Alternative, ...]
+    blocks: tuple[str, ...]  # the model's repeated blocks, in the order in which they run
+    inputs: tuple[InputRecord, ...]  # of (args, kwargs, target)
+    fingerprint: str  # of the names and shapes of the model's parameters
+    needs_loss_fn: bool
+    warnings: tuple[str, ...]  # the plan's own; the report has more
+
+    def __post_init__(self) -> None:
+        if self.schedule not in SCHEDULES:
+            raise ValueError(f"unknown schedule {self.schedule!r}")
+        if not (1 <= self.microbatches <= MAX_MICROBATCHES and 1 <= len(self.ranks) <= MAX_RANKS):
+            raise ValueError("the number of micro-batches or of ranks is out of range")
+        if min(self.microbatch_size, self.data_parallel, self.step_time) <= 0:
+            raise ValueError("sizes and times must be above zero")
+        edges = [*(stage.start for stage in self.stages), len(self.report.ops)]
+        if edges[0] != 0 or edges != sorted(set(edges)):
+            raise ValueError("the stages do not cover the ops in order")
+        for stage, end in zip(self.stages, edges[1:], strict=True):
+            bounds = [stage.start, *(edge for region in stage.regions for edge in region), end]
+            if bounds != sorted(bounds) or not 0 <= stage.rank < len(self.ranks):
+                raise ValueError("a stage refers to a rank or to ops that are not its own")
+        held = Counter(stage.rank for stage in self.stages)
+        for rank, record in enumerate(self.ranks):
+            if held[rank] * len(self.ranks) != len(self.stages) or not self._complete(record.order, held[rank]):
+                raise ValueError(f"rank {rank} does not run each of its stages once for each micro-batch")
+
+    def _complete(self, order: tuple[int, ...], stages: int) -> bool:
+        count = Counter(order)
+        return all(0 <= code < 4 * stages for code in count) and all(
+            count[at] == count[at + 1] + count[at + 2] == self.microbatches and count[at + 2] == count[at + 3]
+            for at in range(0, 4 * stages, 4)
+        )
+
+    @property
+    def batch_size(self) -> int:
+        return self.microbatch_size * self.microbatches * self.data_parallel
+
+    @property
+    def throughput(self) -> float:
+        """Samples a second."""
+        return self.batch_size / self.step_time
+
+    def op_stages(self) -> list[int]:
+        """The stage of each of the report's ops."""
+        starts = [stage.start for stage in self.stages]
+        return [bisect.bisect_right(starts, position) - 1 for position in range(len(self.report.ops))]
+
+    def actions(self, rank: int) -> list[Action]:
+        """What `rank` does, in order, with the simulated times."""
+        own = [index for index, stage in enumerate(self.stages) if stage.rank == rank]
+        actions, clock = [], 0.0
+        for (local, kind, microbatch), wait in zip(spell(self.ranks[rank].order), self.ranks[rank].waits, strict=True):
+            start = clock + wait * 1e-9
+            clock = start + self.stages[own[local]].duration(kind)
+            actions.append(Action(own[local], kind, microbatch, start, clock))
+        return actions
+
+
+def spell(order: Iterable[int]) -> Iterator[tuple[int, str, int]]:
+    """Each code of a rank's order as (which of its stages, kind, micro-batch). Micro-batches go in turn."""
+    forwards: Counter[int] = Counter()
+    backwards: Counter[int] = Counter()
+    put_off: defaultdict[int, deque[int]] = defaultdict(deque)
+    for code in order:
+        local, kind = code // 4, ACTION_KINDS[code % 4]
+        if kind == "W":
+            yield local, kind, put_off[local].popleft() if put_off[local] else 0
+            continue
+        done = forwards if kind == "F" else backwards
+        if kind == "I":
+            put_off[local].append(done[local])
+        yield local, kind, done[local]
+        done[local] += 1
