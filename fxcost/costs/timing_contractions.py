@@ -10,8 +10,10 @@ from fxcost.costs.timing_load import Load, channels_last, round_up, stored_bytes
 from fxcost.hardware.device import Device
 
 _TILES = ((128, 256), (256, 128), (128, 128), (64, 128), (128, 64), (64, 64), (32, 64), (64, 32), (32, 32))
-_FULL_SPEED_TILE = 1 / 128 + 1 / 128  # operand loads for each product, above which a tile starves the unit
+_FULL_SPEED_TILE = 1 / 64 + 1 / 128  # operand loads for each product, above which a tile starves the unit
+_START_DEPTH, _SPLIT_DEPTH = 96, 512  # starting a tile, and adding up a split one, cost as much as this much more k
 _USUAL_UNITS = 108
+_SCORE_FLOPS = 16  # to scale, exponentiate and add up one score
 
 
 def matmul_precision(dtype: torch.dtype, device: Device) -> object:
@@ -26,10 +28,11 @@ def _gpu_macs(batch: int, m: int, n: int, k: int, units: int) -> float:
     best = math.inf
     for rows, columns in _TILES:
         tiles = batch * -(-m // rows) * -(-n // columns)
-        starved = max(1.0, (1 / rows + 1 / columns) / _FULL_SPEED_TILE) ** 0.75
+        starved = max(1.0, (1 / rows + 1 / columns) / _FULL_SPEED_TILE)
         for split in (1, max(1, min(units // tiles, k // 512))):
-            waves = -(-tiles * split // units)
-            depth = round_up(k // split, 32) + (64 if split == 1 else 512)
+            filled = tiles * split / units
+            waves = max(1.0, (filled + math.ceil(filled)) / 2)  # a real library's many tilings win back half
+            depth = k / split + (_START_DEPTH if split == 1 else _SPLIT_DEPTH)
             best = min(best, waves * units * rows * columns * depth * starved)
     return best
 
@@ -111,15 +114,14 @@ def attention_load(call: OpCall, query: TensorSpec, key: TensorSpec, value: Tens
         hidden = max(min(rows, columns) - block, 0)
         scores -= hidden * min(rows, columns) // 2 + rows * max(columns - rows, 0)
     scores *= math.prod(heads)
+    if device.kind == "cuda" and scores:  # too few blocks of rows leave multiprocessors idle
+        scores = max(scores, (device.units or _USUAL_UNITS) * 2 * block * columns)
     macs = scores * (width + max(value.shape[-1], width)) * (2.5 if backward else 1)
     arithmetic = {
         "attention_backward" if backward else "attention": 2 * macs / device.peak_flops(query.dtype),
         "scores": _SCORE_FLOPS * scores / device.peak_flops("fp32"),
     }
-    return Load(arithmetic, {"matmul_memory": traffic / device.bandwidth}, traffic, 3 if backward else 1)
-
-
-_SCORE_FLOPS = 16  # to scale, exponentiate and add up one score
+    return Load(arithmetic, {"attention_memory": traffic / device.bandwidth}, traffic, 3 if backward else 1)
 
 
 def recurrent_load(call: OpCall, macs: int, device: Device) -> Load:

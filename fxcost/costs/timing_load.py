@@ -25,7 +25,7 @@ def combine(kind: str, arithmetic: Any, memory: Any, serial: Any, latency: Any, 
     """
     if kind == "cpu":
         return launch + arithmetic + memory + serial
-    kernel = latency + serial + (arithmetic**2 + memory**2) ** 0.5
+    kernel = latency + serial + (arithmetic**3 + memory**3) ** (1 / 3)
     return (kernel + launch + abs(kernel - launch)) / 2
 
 

@@ -23,6 +23,7 @@ FACTORS = {
     "depthwise_backward_last": "arithmetic of both gradients, channels last",
     "attention": "arithmetic of the blocks that are not masked out",
     "attention_backward": "the same, with the scores formed again",
+    "attention_memory": "operands and results",
     "scores": "arithmetic of attention's softmax",
     "recurrent": "arithmetic",
     "recurrent_memory": "gates, and the weights again at each time step",

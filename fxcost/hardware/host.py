@@ -34,13 +34,14 @@ def describe_cpu() -> Device:
     import torch
 
     threads = torch.get_num_threads()
-    peak = threads * _CORE_FLOPS.get(torch.backends.cpu.get_cpu_capability(), _OTHER_CORE_FLOPS)
+    instructions = torch.backends.cpu.get_cpu_capability()
+    peak = threads * _CORE_FLOPS.get(instructions, _OTHER_CORE_FLOPS)
     return Device(
         "cpu",
         kind="cpu",
         memory=_physical_memory(),
         bandwidth=min(threads * _CORE_BANDWIDTH, _SOCKET_BANDWIDTH),
-        flops={"fp32": peak},
+        flops={"fp32": peak, "bf16": peak / 8 if instructions == "AVX2" else peak},  # AVX2 has no 16-bit products
         units=threads,
         per_machine=1024,
         link_bandwidth=2e9,
