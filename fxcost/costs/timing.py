@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "recurrent_backward")
+_ATTENTION = ("_scaled_dot_product", "flex_attention")
 _MAPPED_BYTES = 32 * 2**20  # glibc maps each block of this size or more afresh
 
 
@@ -41,13 +42,12 @@ def op_load(call: OpCall, work: "Work | None", device: Device) -> Load | None:
     if family_of(call.op) == "free":
         return None
     name = call.op.overloadpacket.__name__
-    attended = [call.arg(role) for role in ("query", "key", "value")] if "scaled_dot_product" in name else None
     if name in _CONVOLUTIONS:
         load = convolution_load(call, device)
-    elif attended:
-        load = attention_load(call, attended[0], attended[1], attended[2], device)
+    elif name.startswith(_ATTENTION) and call.arg("query"):
+        load = attention_load(call, device)
     elif work and work.macs:
-        load = (recurrent_load if name in _RECURRENT else matmul_load)(call, work.macs, device)
+        load = (recurrent_load if name.removesuffix("_cell") in _RECURRENT else matmul_load)(call, work.macs, device)
     else:
         load = stream_load(call, device)
     if device.kind == "cpu" and not call.op._schema.is_mutable:

@@ -101,8 +101,9 @@ def convolution_load(call: OpCall, device: Device) -> Load:
     return Load(arithmetic, memory, traffic, passes + len(serial), serial)
 
 
-def attention_load(call: OpCall, query: TensorSpec, key: TensorSpec, value: TensorSpec, device: Device) -> Load:
+def attention_load(call: OpCall, device: Device) -> Load:
     """A fused kernel works on blocks of the scores, and skips those that a causal mask hides whole."""
+    query, key, value = (call.arg(role) for role in ("query", "key", "value"))
     *heads, rows, width = query.shape
     columns, backward = key.shape[-2], "backward" in call.op.name()
     traffic = _traffic(call)
@@ -110,15 +111,19 @@ def attention_load(call: OpCall, query: TensorSpec, key: TensorSpec, value: Tens
     if device.kind == "cuda":
         rows, columns, width = round_up(rows, 2 * block), round_up(columns, block), round_up(width, 32)
     scores = rows * columns
-    if call.arg("is_causal"):
+    if (kept := call.arg("kept_pairs")) is not None:  # flex attention's block mask
+        scores = min(scores, kept / max(math.prod(heads), 1))
+    elif call.arg("is_causal"):
         hidden = max(min(rows, columns) - block, 0)
         scores -= hidden * min(rows, columns) // 2 + rows * max(columns - rows, 0)
     scores *= math.prod(heads)
     if device.kind == "cuda" and scores:  # too few blocks of rows leave multiprocessors idle
         scores = max(scores, (device.units or _USUAL_UNITS) * 2 * block * columns)
     macs = scores * (width + max(value.shape[-1], width)) * (2.5 if backward else 1)
+    seconds = 2 * macs / device.peak_flops(query.dtype)
     arithmetic = {
-        "attention_backward" if backward else "attention": 2 * macs / device.peak_flops(query.dtype),
+        "attention": seconds,
+        "attention_backward": seconds * backward,
         "scores": _SCORE_FLOPS * scores / device.peak_flops("fp32"),
     }
     return Load(arithmetic, {"attention_memory": traffic / device.bandwidth}, traffic, 3 if backward else 1)
@@ -126,13 +131,12 @@ def attention_load(call: OpCall, query: TensorSpec, key: TensorSpec, value: Tens
 
 def recurrent_load(call: OpCall, macs: int, device: Device) -> Load:
     """One thin matmul and one gate kernel for each time step and weight matrix, one after another."""
-    sequence = next((spec for spec in call.inputs if spec.dtype.is_floating_point), call.inputs[0])
-    weights = [spec for spec in call.inputs if len(spec.shape) == 2 and spec is not sequence]
-    tokens = sequence.numel // max(sequence.shape[-1], 1)
-    states = [spec for spec in call.inputs if len(spec.shape) == 3 and spec is not sequence]
-    batch = max(min((spec.shape[1] for spec in reversed(states[-1:])), default=1), 1)
-    steps = -(-tokens // batch)
-    rounds = max(round(macs / max(tokens * sum(spec.numel for spec in weights), 1)), 1)  # 2 in backward
+    sequence, state = call.inputs[0], call.arg("hx")
+    state = state if isinstance(state, TensorSpec) else state[0]
+    weights = [spec for spec in call.arg("params") or (call.arg("w_ih"), call.arg("w_hh")) if len(spec.shape) == 2]
+    tokens = math.prod(sequence.shape[:-1])
+    steps = -(-tokens // max(state.shape[-2], 1))
+    rounds = 2 if "backward" in call.op.name() else 1
     gates = rounds * tokens * sum(spec.shape[0] for spec in weights) * sequence.dtype.itemsize
     reread = rounds * steps * sum(spec.nbytes for spec in weights) // 2
     traffic = _traffic(call) + gates

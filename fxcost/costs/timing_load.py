@@ -24,7 +24,7 @@ def combine(kind: str, arithmetic: Any, memory: Any, serial: Any, latency: Any, 
     equal, and runs while the host launches what comes next.
     """
     if kind == "cpu":
-        return launch + arithmetic + memory + serial
+        return launch + latency + arithmetic + memory + serial
     kernel = latency + serial + (arithmetic**3 + memory**3) ** (1 / 3)
     return (kernel + launch + abs(kernel - launch)) / 2
 

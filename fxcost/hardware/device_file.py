@@ -14,6 +14,7 @@ from fxcost.records.files import PathLike, read_text, write_atomically
 FORMAT, VERSION = "fxcost.device", 1
 _LONGEST = 2**20
 _FIELDS = tuple(field.name for field in dataclasses.fields(Device))
+_COUNTS = ("version", "units", "per_machine")
 _QUANTITY = re.compile(r"([0-9][0-9_]*\.?[0-9]*(?:e[+-]?[0-9]+)?)\s*(\S*)", re.IGNORECASE)
 _PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15}
 _BYTE_RATES = {f"{prefix}b/s": scale for prefix, scale in _PREFIXES.items()}
@@ -25,7 +26,7 @@ _SMALLEST = 1e6  # a size or a rate below this was meant in larger units
 
 
 def read_device(path: PathLike) -> Device:
-    text = read_text(path)
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a datasheet
     if len(text) > _LONGEST:
         raise FormatError(f"{path} is too long to be a device file. Check that it is the file.")
     try:
@@ -60,7 +61,8 @@ def _lowered(table: dict[str, Any]) -> dict[str, Any]:
         plain = re.sub(r"[-\s]+", "_", key.strip().lower())
         if plain in lowered:
             raise UsageError(f"The key {plain!r} is given twice. Keep one.")
-        lowered[plain] = value
+        quoted_count = plain in _COUNTS and isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}", value)
+        lowered[plain] = int(value) if quoted_count else value
     return lowered
 
 

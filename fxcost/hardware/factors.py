@@ -22,7 +22,7 @@ FACTORS = {
     "depthwise_backward": "arithmetic of both gradients, channels first",
     "depthwise_backward_last": "arithmetic of both gradients, channels last",
     "attention": "arithmetic of the blocks that are not masked out",
-    "attention_backward": "the same, with the scores formed again",
+    "attention_backward": "added in backward",
     "attention_memory": "operands and results",
     "scores": "arithmetic of attention's softmax",
     "recurrent": "arithmetic",

@@ -12,8 +12,7 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int
 sizes = st.sampled_from([0, 1, 2, 17, 32, 33, 64, 70])
 batches = st.sampled_from(
     [((), ()), ((3,), (3,)), ((2,), ()), ((), (2,)), ((2, 1), (3,)), ((2, 1, 2), (2, 1)), ((0,), (1,))]
-    + [(None, None), (None, (2,)), ((2,), None), ((), None)]
-)
+) | st.sampled_from([(None, None), (None, (2,)), ((2,), None), ((), None)])
 layouts = st.sampled_from(["plain", "transposed", "gapped"])
 
 

@@ -1,0 +1,105 @@
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fxcost import Device, FxcostError
+from fxcost.hardware.catalogue import calibration_path, catalogue, resolve_device
+from fxcost.hardware.device_file import write_device
+from fxcost.hardware.links import all_reduce_time, link_between
+
+MINE = {"memory": "48 GiB", "bandwidth": 1e12, "flops": {"fp32": 1e13, "bfloat16": 1e14}}
+
+
+@pytest.mark.parametrize(
+    ("spelling", "name"),
+    [
+        ("H100", "h100"),
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("h100-sxm5", "h100"),
+        ("NVIDIA H100 PCIe", "h100-pcie"),
+        ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
+        ("A100 80 GB", "a100-80gb"),
+        ("Tesla V100-SXM2-32GB", "v100"),
+        ("NVIDIA GeForce RTX 4090", "rtx4090"),
+        ("AMD Instinct MI300X", "mi300x"),
+        (" CPU ", "cpu"),
+        (torch.device("cpu"), "cpu"),
+    ],
+)
+def test_names_as_people_and_drivers_spell_them(spelling, name):
+    assert resolve_device(spelling).name == name
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ("h1000", "Did you mean h100"),
+        ("Tesla V100-SXM2-16GB", "Unknown device"),  # it must not be given the larger card's memory
+        ("NVIDIA H100 NVL", "TOML"),
+        ("absent.toml", "Cannot read"),
+        ("cuda:99", "no GPU"),
+        (3, "must be a name"),
+    ],
+)
+def test_what_is_no_device_is_refused(spec, words):
+    with pytest.raises(FxcostError, match=words):
+        resolve_device(spec)
+
+
+def test_figures_are_the_datasheets():
+    h100, v100 = resolve_device("h100"), resolve_device("v100")
+    assert (h100.peak_flops(torch.bfloat16), h100.peak_flops("float8_e4m3fn")) == (989.5e12, 1979e12)
+    assert (h100.bandwidth, h100.capability) == (3350e9, (9, 0))
+    assert 75 * 2**30 < h100.usable_memory < 80 * 2**30
+    assert v100.peak_flops("bf16") == v100.peak_flops("tf32") == 15.7e12  # it has no unit for either
+    assert len(set(catalogue().values())) == 13
+
+
+def test_the_catalogue_needs_no_torch():
+    code = "import sys, fxcost.hardware.catalogue as c; c.resolve_device('h100'); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0
+
+
+def test_the_cpu_is_the_calibrated_one_for_this_many_threads(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assumed = resolve_device("cpu")
+    calibrated = dataclasses.replace(assumed, bandwidth=123e9, basis="calibrated")
+    calibration_path(assumed).parent.mkdir(parents=True)
+    write_device(calibrated, calibration_path(assumed))
+    assert resolve_device("cpu") == calibrated
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 77)
+    assert resolve_device("cpu").basis == "assumed"
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"memory": 0}, "memory"),
+        ({"bandwidth": float("nan")}, "bandwidth"),
+        ({"overhead": "50 GiB"}, "overhead"),
+        ({"flops": {"bf16": 1e14}}, "fp32"),
+        ({"flops": {"fp32": 1e13, "bf61": 1}}, "bf61"),
+        ({"flops": 1e13}, "must map"),
+        ({"kind": "tpu"}, "cpu, cuda"),
+        ({"capability": "hopper"}, "such as 9.0"),
+    ],
+)
+def test_a_device_checks_its_figures(change, words):
+    with pytest.raises(FxcostError, match=words):
+        Device("mine", **MINE | change)
+
+
+def test_links_inside_and_between_machines():
+    links = {"link_bandwidth": 100e9, "link_latency": 1e-5, "network_bandwidth": 10e9, "network_latency": 1e-4}
+    device = Device("mine", **MINE, **links, per_machine=4)
+    slower = dataclasses.replace(device, link_bandwidth=50e9)
+    assert link_between(device, device, 2, 3).time(1e9) == pytest.approx(0.01001)
+    assert link_between(device, slower, 2, 3).time(1e9) == pytest.approx(0.02001)
+    assert link_between(device, device, 3, 4).time(1e9) == pytest.approx(0.1001)
+    assert link_between(device, device, 3, 3).time(1e9) == link_between(device, device, 0, 1).time(0) == 0
+    assert all_reduce_time(4e9, [device] * 4, range(4)) == pytest.approx(6 * 0.01001)
+    assert all_reduce_time(2e9, [device] * 2, [0, 4]) == pytest.approx(2 * 0.1001)
+    assert all_reduce_time(1e9, [device], [0]) == 0
