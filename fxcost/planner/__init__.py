@@ -1,0 +1,1 @@
+"""Cuts, schedules, simulation and recomputation, on plain numbers. Nothing here imports torch."""

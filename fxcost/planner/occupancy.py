@@ -1,0 +1,91 @@
+"""What a rank holds at its fullest moments, as multiples of a few sizes of each of its stages.
+
+The multiples depend on the schedule alone, so one matrix product prices any number of partitions.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fxcost.planner.events import Events
+from fxcost.planner.schedules import B, F, I, W
+
+
+class StageMemory(NamedTuple):
+    """One stage's bytes for one micro-batch, beyond weights and optimizer state. Each may be an array."""
+
+    held: float  # from forward to backward, its inputs and outputs included
+    deferred: float  # from the input half of backward to the weight half
+    received: float  # the buffer for its inputs
+    output_grads: float  # the buffer for the gradients that it receives
+    input_grads: float  # the gradients that it sends
+    early_grads: float  # of the parameters whose gradient the input half forms
+    late_grads: float  # of the other parameters
+    # The peak of each kind of action, with all that the micro-batch holds. A stage's first backward
+    # allocates its parameters' gradients, and counts them; a later one adds to them, and does not.
+    forward: float
+    first_backward: float
+    backward: float
+    first_input: float
+    input: float
+    first_weight: float
+    weight: float
+
+
+SIZES = len(StageMemory._fields)
+HELD, DEFERRED, RECEIVED, OUTPUT_GRADS, INPUT_GRADS, EARLY, LATE, FORWARD = range(8)
+
+
+def fullest_moments(events: Events) -> np.ndarray:
+    """[rank, moment, SIZES × local stage + size]: how many of each size are alive. Lesser moments are left out."""
+    rows = [_undominated(_moments(events, rank)) for rank in range(events.ranks)]
+    moments = np.zeros((events.ranks, max(map(len, rows)), rows[0].shape[1]))
+    for rank, own in enumerate(rows):
+        moments[rank, : len(own)] = own
+    return moments
+
+
+def peaks(moments: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """[rank, case] from `fullest_moments` and sizes [rank, local stage, size, case]."""
+    return (moments @ sizes.reshape(len(sizes), -1, sizes.shape[-1])).max(axis=1)
+
+
+def _moments(events: Events, rank: int) -> np.ndarray:
+    own = events.of(rank)
+    local, kind = events.code[own] // 4, events.kind[own]
+    stages, at = events.stages_of[rank], np.arange(len(local))
+    # `change[k]` applies as action k starts, so `change[k + 1]` is also what action k leaves behind.
+    change = np.zeros((len(at) + 1, len(stages), SIZES), np.int32)
+    forward, sends = kind == F, (kind == B) | (kind == I)
+    for when, chosen, size, sign in (
+        (1, forward, HELD, 1),
+        (0, sends, HELD, -1),
+        (1, kind == I, DEFERRED, 1),
+        (0, kind == W, DEFERRED, -1),
+    ):
+        change[at[chosen] + when, local[chosen], size] += sign
+    takers, posted = events.receives(rank)
+    buffers = events.code[takers] // 4, np.where(events.kind[takers] == F, RECEIVED, OUTPUT_GRADS)
+    np.add.at(change, (posted, *buffers), 1)
+    np.add.at(change, (takers - own.start, *buffers), -1)
+
+    first = np.zeros(len(at), bool)
+    for index, stage in enumerate(stages):
+        early = at[(local == index) & sends][0]
+        late = at[(local == index) & ((kind == B) | (kind == W))][0]
+        change[early + 1, index, EARLY] = change[late + 1, index, LATE] = 1
+        first[[early, late]] = True
+        if stage and events.placement[stage - 1] != rank:
+            change[early + 1, index, INPUT_GRADS] = 1  # each is kept until the next is sent
+    moments = change.cumsum(axis=0, dtype=np.int32)[:-1]
+    moments[at, local, FORWARD + 2 * kind - (first & ~forward)] = 1
+    return moments.reshape(len(at), -1)
+
+
+def _undominated(rows: np.ndarray) -> np.ndarray:
+    rows = rows[np.argsort(-rows.sum(axis=1), kind="stable")]
+    kept = []
+    while len(rows):
+        kept.append(rows[0])
+        rows = rows[(rows > rows[0]).any(axis=1)]
+    return np.array(kept)
