@@ -1,0 +1,1 @@
+"""Micro-batches, stage modules, and the adaptor that runs them on torch.distributed.pipelining."""
