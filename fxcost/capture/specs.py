@@ -63,6 +63,7 @@ class OpCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
     outputs: tuple[TensorSpec | None, ...]
+    needs: tuple[bool, ...] = ()  # for attention's backward, whose kernels do not say: which inputs need a gradient
 
     def arg(self, name: str, default: Any = None) -> Any:
         """The argument that the op's schema calls `name`."""

@@ -1,0 +1,150 @@
+"""What one signature does: its results, its ATen ops, what it allocates, and what autograd keeps."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fxcost.capture import graph_ops, stand_ins, trees
+from fxcost.capture.cuda import CudaRules
+from fxcost.capture.inference import Inferred
+from fxcost.capture.sandbox import FOREIGN, Event, Hollow, Sandbox, Thunk
+from fxcost.capture.signatures import Signature, Thaw
+from fxcost.capture.specs import OpCall, TensorSpec
+
+_DEVICE_MOVES = (torch.Tensor.cuda, torch.Tensor.cpu, torch.Tensor.pin_memory)
+
+
+class Result(NamedTuple):
+    spec: TensorSpec
+    requires_grad: bool
+    block: int  # the inputs' blocks come first, in order
+    offset: int
+    same: bool  # it is the very input whose block it has
+    view: bool  # autograd knows it as a view of that input
+    known: torch.Tensor | None  # its data, where that follows from the signature
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Effect:
+    signature: Signature
+    stand_in: Callable[..., Any] | None  # what runs in the sandbox in place of the function
+    template: Any  # the return value, with a slot for each result
+    results: tuple[Result, ...]  # those returned, then the inputs that it writes to and does not return
+    returned: int
+    calls: tuple[OpCall, ...]
+    events: tuple[Event, ...]
+    sizes: tuple[int, ...]  # of each block
+    saved: tuple[int, ...]  # the blocks that autograd holds
+    last_save: tuple[int, int]  # how many calls and events come before the last tensor is saved
+    writes: tuple[int, ...]  # the inputs that it writes to
+    random: bool
+    answers: tuple[Inferred, ...]  # what it learnt from real data
+    from_real_run: bool = False
+    cache: dict[Any, Any] = dataclasses.field(default_factory=dict)  # what later layers work out from it
+
+
+class _Source(torch.autograd.Function):
+    """Makes an input that needs a gradient and is no leaf, so that nothing but the op holds it."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, make: Callable[[], Hollow], receive: Callable[[Any], None]) -> Hollow:
+        ctx.receive = receive
+        ctx.set_materialize_grads(False)
+        return make()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[None, None, None]:
+        ctx.receive(grad)
+        return None, None, None
+
+
+def make_inputs(
+    sandbox: Sandbox, signature: Signature, grads: dict[int, Any], thunks: Sequence[Thunk] = ()
+) -> list[torch.Tensor]:
+    """The call's tensors. Backward leaves their gradients in `grads`."""
+    anchor = torch.empty(0, requires_grad=True)
+    inputs = []
+    for index, (spec, requires_grad) in enumerate(signature.inputs):
+
+        def make(spec: TensorSpec = spec, index: int = index) -> Hollow:
+            return sandbox.new(spec, thunks[index] if thunks else None)
+
+        def receive(grad: Any, index: int = index) -> None:
+            grads[index] = grad
+
+        inputs.append(_Source.apply(anchor, make, receive) if requires_grad else make())
+    sandbox.events.clear()
+    return inputs
+
+
+def run_forward(
+    sandbox: Sandbox, signature: Signature, inputs: list[torch.Tensor], stand_in: Callable[..., Any] | None
+) -> tuple[Any, list[torch.Tensor], int]:
+    """The template of the return value, the results, and how many of those are returned."""
+    template, tensors, _ = trees.flatten(_call(sandbox, signature, inputs, stand_in))
+    written = [tensor for index, tensor in enumerate(inputs) if index in sandbox.written]
+    return template, tensors + [each for each in written if not any(each is t for t in tensors)], len(tensors)
+
+
+def _call(
+    sandbox: Sandbox, signature: Signature, inputs: list[torch.Tensor], stand_in: Callable[..., Any] | None
+) -> Any:
+    func, backend = signature.func, signature.backend
+    args, kwargs = Thaw(inputs)(signature.arguments)
+    if func in _DEVICE_MOVES:
+        return args[0]
+    if "device" in kwargs:
+        kwargs["device"] = "cpu"
+    if func is torch.Tensor.to:
+        args = ["cpu" if isinstance(arg, torch.device | str) else arg for arg in args]
+    rules = CudaRules(sandbox, backend.capability) if backend.kind == "cuda" else contextlib.nullcontext()
+    with signature.mode.entered(backend.kind), sandbox.hooks(), sandbox:
+        if stand_in:
+            return stand_in(sandbox, *args, **kwargs)
+        with rules:
+            return func(*args, **kwargs)
+
+
+def evaluate(signature: Signature, thunks: Sequence[Thunk] = (), stand_in: Callable[..., Any] | None = None) -> Effect:
+    """Raises `NeedsValues` where the call depends on data that `thunks` do not supply. Needs a clean slate."""
+    stand_in = stand_in or stand_ins.STAND_INS.get(signature.func)
+    sandbox = Sandbox(signature.backend.kind, lazy=bool(thunks) or not signature.inputs)
+    inputs = make_inputs(sandbox, signature, {}, thunks)
+    template, tensors, returned = run_forward(sandbox, signature, inputs, stand_in)
+    kept = [_own(sandbox, tensor) for tensor in tensors]
+    results = tuple(
+        Result(
+            own.spec,
+            tensor.requires_grad,
+            own.block.number,
+            own.offset,
+            any(tensor is each for each in inputs),
+            tensor._base is not None or signature.func is graph_ops.after,
+            None if type(tensor) is Hollow else tensor,
+        )
+        for tensor, own in zip(tensors, kept, strict=True)
+    )
+    return Effect(
+        signature,
+        stand_in,
+        template,
+        results,
+        returned,
+        tuple(sandbox.calls),
+        tuple(sandbox.events),
+        tuple(sandbox.sizes),
+        tuple(dict.fromkeys(block for block in sandbox.saved if block != FOREIGN)),
+        sandbox.last_save,
+        tuple(sorted(block for block in sandbox.written if 0 <= block < len(inputs))),
+        sandbox.random,
+        tuple(sandbox.answers),
+    )
+
+
+def _own(sandbox: Sandbox, tensor: torch.Tensor) -> Hollow:
+    if type(tensor) is Hollow and tensor.block.number != FOREIGN:
+        return tensor
+    return sandbox.new(TensorSpec.of(tensor))

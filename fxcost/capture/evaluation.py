@@ -1,0 +1,88 @@
+"""Real data for the few values that a model's Python code reads, by running only the steps they depend on."""
+
+from typing import Any
+
+import torch
+
+from fxcost.capture import meta_mode, trees
+from fxcost.capture.inference import NeedsValues
+from fxcost.capture.signatures import Signature, Thaw
+from fxcost.capture.tape import SHAPE_ONLY, Step, Storage, Value
+from fxcost.capture.torch_internals import FakeTensor
+
+
+class _RealThaw(Thaw):
+    def lengths(self, values: list[int]) -> torch.Tensor:
+        return torch.tensor(values)
+
+
+def _blank(value: Value) -> torch.Tensor:
+    return torch.empty((), dtype=value.spec.dtype, device=value.device).expand(value.spec.shape)
+
+
+class Evaluator:
+    """Leaves the model, the example and the random state untouched. Needs a clean slate."""
+
+    def __init__(self, home: torch.device) -> None:
+        self._home = home
+        self.forget()
+
+    def forget(self) -> None:
+        self._data: dict[Value, torch.Tensor] = {}
+        self._borrowed: set[Storage] = set()  # the user's own memory
+        self._last_write: dict[Storage, int] = {}
+        self._random_state: torch.Tensor | None = None
+
+    def data(self, value: Value) -> torch.Tensor:
+        steps = self._missing(value)
+        if any(self._comes_too_late(step) for step in steps):
+            self.forget()
+            steps = self._missing(value)
+        for step in steps:
+            fetch = _blank if step.func in SHAPE_ONLY else self._fetch
+            result = self.run(step.effect.signature, [fetch(each) for each in step.inputs])
+            written = [self._fetch(step.inputs[each.block]) for each in step.effect.results[step.effect.returned :]]
+            self._data.update(zip(step.outputs, trees.flatten(result).tensors + written, strict=True))
+            self._last_write.update((each.storage, step.index) for each in step.writes)
+        return self._fetch(value)
+
+    def run(self, signature: Signature, tensors: list[torch.Tensor]) -> Any:
+        args, kwargs = _RealThaw(tensors, self._home)(signature.arguments)
+        devices = [] if self._home.type == "cpu" else [self._home]
+        with torch.random.fork_rng(devices), signature.mode._replace(grad=False).entered(self._home.type):
+            if self._random_state is not None:
+                torch.set_rng_state(self._random_state)
+            result = signature.func(*args, **kwargs)
+            self._random_state = torch.get_rng_state()
+        return result
+
+    def _missing(self, value: Value) -> list[Step]:
+        """Also raises, before anything runs, if a tensor that they start from has no data."""
+        steps, pending = set(), [value]
+        while pending:
+            each = pending.pop()
+            if each.producer is None or each.known is not None:
+                self._fetch(each)
+            elif each not in self._data and each.producer not in steps:
+                steps.add(each.producer)
+                pending += () if each.producer.func in SHAPE_ONLY else each.producer.inputs
+        return sorted(steps, key=lambda step: step.index)
+
+    def _comes_too_late(self, step: Step) -> bool:
+        overwritten = any(self._last_write.get(each.storage, -1) > step.index for each in step.inputs)
+        return overwritten or any(each.storage in self._borrowed for each in step.writes)
+
+    def _fetch(self, value: Value) -> torch.Tensor:
+        if value not in self._data:
+            tensor = value.tensor if value.known is None else value.known
+            if tensor is not None and tensor.is_meta:
+                tensor = meta_mode.constant_data(tensor)
+            if tensor is None or isinstance(tensor, FakeTensor):
+                raise NeedsValues(f"{value.name or 'a tensor'} has no data")
+            tensor = tensor.detach().to(value.device)
+            if value.storage.written:
+                tensor = tensor.clone()
+            else:
+                self._borrowed.add(value.storage)
+            self._data[value] = tensor
+        return self._data[value]

@@ -1,0 +1,186 @@
+"""The functions of ours that a traced graph calls when it runs: guards, scopes and checkpoint regions."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx.node import has_side_effect
+from torch.nn.attention import sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from fxcost.capture import trees
+from fxcost.capture.signatures import Mode
+from fxcost.errors import GuardError
+
+_AGAIN = "Trace the model again with this input."
+
+
+@has_side_effect
+def check_input(tensor: Any, shape: Sequence[int], name: str) -> None:
+    """Python ran on the example's shapes, so the graph holds for those alone."""
+    if not isinstance(tensor, torch.Tensor) or tuple(tensor.shape) != tuple(shape):
+        found = f"shape {tuple(tensor.shape)}" if isinstance(tensor, torch.Tensor) else repr(tensor)
+        raise GuardError(f"The graph was traced with {name} of shape {tuple(shape)}, but got {found}. {_AGAIN}")
+
+
+@has_side_effect
+def unpack(argument: Any, expected: dict[trees.Path, Any], name: str) -> list[torch.Tensor]:
+    """The tensors in an argument, once the rest of it is seen to be as traced. `expected` has their shapes."""
+    found = trees.leaves(argument)
+    if found.keys() != expected.keys():
+        raise GuardError(f"The graph was traced with another structure for {name}. {_AGAIN}")
+    for path, leaf in expected.items():
+        label = name + "".join(f"[{key!r}]" for key in path)
+        if isinstance(leaf, TensorShape):
+            check_input(found[path], leaf, label)
+        elif isinstance(leaf, str | int | float | None) and not _equal(found[path], leaf):
+            raise GuardError(f"The graph was traced with {label}={leaf!r}, but got {found[path]!r}. {_AGAIN}")
+    return [found[path] for path, leaf in expected.items() if isinstance(leaf, TensorShape)]
+
+
+class TensorShape(tuple[int, ...]):
+    """Stands for a tensor among the leaves that `unpack` expects."""
+
+
+@has_side_effect
+def check_value(read: "Reading", *args: Any, **kwargs: Any) -> None:
+    if not _equal(read.func(*args, **kwargs), read.expected):
+        raise GuardError(
+            f"The graph holds only for data on which {read.where} reads the value that it read while tracing. "
+            f"{_AGAIN} Or pass that module in `opaque=` to keep it as one node."
+        )
+
+
+class Reading:
+    """A value that the model's Python code took from a tensor."""
+
+    def __init__(self, func: Callable[..., Any], expected: Any, where: str) -> None:
+        self.func, self.expected, self.where = func, expected, where
+
+    def __deepcopy__(self, memo: Any) -> "Reading":
+        return self
+
+
+@has_side_effect
+def check_shape(tensor: torch.Tensor, shape: Sequence[int], where: str) -> None:
+    if tuple(tensor.shape) != tuple(shape):
+        raise GuardError(
+            f"The graph holds only for data on which {where} gives shape {tuple(shape)}, and this gives "
+            f"{tuple(tensor.shape)}. {_AGAIN} Or pass that module in `opaque=` to keep it as one node."
+        )
+
+
+def _equal(found: Any, expected: Any) -> bool:
+    if isinstance(expected, list):
+        return isinstance(found, list) and len(found) == len(expected) and all(map(_equal, found, expected))
+    return not isinstance(found, torch.Tensor) and (found == expected or (found != found and expected != expected))
+
+
+GUARDS = (check_value, check_shape, torch._assert)
+
+
+def after(tensor: torch.Tensor, written: torch.Tensor) -> torch.Tensor:
+    """`tensor`, once a write to its memory through another view has happened."""
+    return tensor
+
+
+@has_side_effect
+def keep(result: Any) -> None:
+    """Marks a call that is made for its side effect, so that dead code elimination leaves it."""
+
+
+def build(template: Any, *tensors: torch.Tensor) -> Any:
+    return trees.fill(template, tensors)
+
+
+def tensors_of(tree: Any) -> list[torch.Tensor]:
+    return trees.flatten(tree).tensors
+
+
+def flex_attention(*args: Any) -> Any:
+    """The operator needs dynamo to find the tensors that its score and mask functions close over."""
+    from torch._higher_order_ops.flex_attention import flex_attention as operator
+
+    return torch.compile(lambda *inner: operator(*inner), backend="eager")(*args)
+
+
+def checkpointed(body: Callable[..., Any], reentrant: bool, written: Sequence[int], *args: Any) -> Any:
+    """`body` under `checkpoint`. The recomputation writes to copies of the arguments at `written`."""
+    before = {index: args[index].clone() for index in written}
+    runs = 0
+
+    def once(*inner: Any) -> Any:
+        nonlocal runs
+        runs += 1
+        return body(*(before[at].clone() if runs > 1 and at in before else arg for at, arg in enumerate(inner)))
+
+    return checkpoint(once, *args, use_reentrant=reentrant)
+
+
+class Target:
+    """A callable that fx can name and call."""
+
+    def __init__(self, func: Callable[..., Any], name: str) -> None:
+        self.func = func
+        self.__name__ = name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.func(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return self.__name__
+
+
+class Apply(Target):
+    """A custom `autograd.Function`, whose own backward stays in force."""
+
+    def __init__(self, owner: Any) -> None:
+        super().__init__(owner.apply, owner.__name__)
+        self.owner = owner
+
+
+class Opaque(Target):
+    """A module kept as one node. Its parameters and buffers are arguments, so that the graph sees their use."""
+
+    def __init__(self, module: torch.nn.Module, names: Sequence[str]) -> None:
+        def run(state: Sequence[torch.Tensor], /, *args: Any, **kwargs: Any) -> Any:
+            return torch.func.functional_call(module, dict(zip(names, state, strict=True)), args, kwargs)
+
+        super().__init__(run, type(module).__name__)
+        self.owner = type(module)
+
+
+class Scoped(Target):
+    """A call under its own `no_grad`, autocast or attention setting.
+
+    Each node carries its setting, in place of markers around a region, so that a graph can be cut anywhere.
+    """
+
+    def __init__(self, func: Callable[..., Any], name: str, mode: Mode, sets_autocast: bool) -> None:
+        super().__init__(func, name + ("" if mode.grad else "_no_grad") + ("_autocast" if sets_autocast else ""))
+        self.mode, self.sets_autocast = mode, sets_autocast
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            if not self.mode.grad:
+                stack.enter_context(torch.no_grad())
+            if self.sets_autocast and (device_type := _device_type((*args, *kwargs.values()))) not in (None, "meta"):
+                dtype = self.mode.autocast
+                stack.enter_context(torch.autocast(device_type, dtype, enabled=dtype is not None, cache_enabled=False))
+            if self.mode.attention is not None:
+                stack.enter_context(sdpa_kernel(list(self.mode.attention)))
+            return self.func(*args, **kwargs)
+
+
+def _device_type(items: Sequence[Any]) -> Any:
+    for item in items:
+        if isinstance(item, torch.Tensor):
+            return item.device.type
+        if isinstance(item, tuple | list) and (found := _device_type(item)):
+            return found
+    return None
+
+
+apply_of = functools.lru_cache(maxsize=256)(Apply)

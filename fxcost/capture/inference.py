@@ -1,0 +1,126 @@
+"""The layouts that one ATen op returns, and which of its inputs they alias, without running its kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from fxcost.capture import torch_internals
+from fxcost.capture.layouts import LAYOUT_RULES, check_operands, pointwise_layout
+from fxcost.capture.specs import OpCall, TensorSpec
+
+aten = torch.ops.aten
+_BATCH_NORMS = {"aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"}
+
+
+class NeedsValues(Exception):
+    """The result depends on data."""
+
+
+class Output(NamedTuple):
+    spec: TensorSpec
+    nbytes: int  # of a new storage
+    alias: int = -1  # the input whose storage it shares
+    offset: int = 0  # from that input's first element
+    same: bool = False  # it is that very input
+
+
+class Inferred(NamedTuple):
+    call: OpCall
+    result: Any  # the op's return value, with an `Output` for each tensor
+    writes: tuple[int, ...]  # positions in `call.inputs`
+    random: bool
+
+
+@functools.lru_cache(maxsize=8192)
+def infer(op: Any, args: tuple[Any, ...], kwargs: tuple[Any, ...], kind: str, _promotion: Any = None) -> Inferred:
+    """`_promotion` keeps calls apart that compare equal and promote differently, such as with 1 and 1.0."""
+    call = OpCall(op, args, kwargs, ())
+    check_operands(call)
+    rule = LAYOUT_RULES.get(op)
+    specs = rule(call, kind) if rule else pointwise_layout(call)
+    if specs is not None:
+        return describe(call, _convert(specs, TensorSpec, lambda spec: Output(spec, spec.span)))
+    inputs: list[torch.Tensor] = []
+
+    def to_meta(spec: TensorSpec) -> torch.Tensor:
+        inputs.append(torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device="meta"))
+        return inputs[-1]
+
+    try:
+        meta_args, meta_kwargs = with_tensors(call, to_meta, torch.device("meta"))
+        result = op(*meta_args, **meta_kwargs)
+    except Exception as error:
+        tagged = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags)
+        masks = any(spec.dtype in (torch.bool, torch.uint8) for spec in call.inputs[1:])
+        if masks if op is aten.index.Tensor else tagged or op.namespace != "aten" or _no_kernel(error):
+            raise NeedsValues(str(op)) from error
+        raise
+    return describe(call, outputs_of(result, inputs))
+
+
+def _no_kernel(error: Exception) -> bool:
+    return isinstance(error, NotImplementedError) or "meta tensor" in str(error).lower()
+
+
+def with_tensors(
+    call: OpCall, make: Callable[[TensorSpec], torch.Tensor], device: torch.device
+) -> tuple[list[Any], dict[str, Any]]:
+    """The call's arguments with a tensor for each spec, made in the order of `call.inputs`."""
+    args = _convert(call.args, TensorSpec, make, list)
+    kwargs = {name: _convert(item, TensorSpec, make, list) for name, item in call.kwargs}
+    if "device" in kwargs or (not call.inputs and torch_internals.has_argument(call.op, "device")):
+        kwargs["device"] = device
+    if kwargs.get("pin_memory"):
+        kwargs["pin_memory"] = False
+    return args, kwargs
+
+
+def outputs_of(result: Any, inputs: list[torch.Tensor]) -> Any:
+    """A real or meta result with an `Output` for each tensor."""
+    keys = [torch_internals.storage_key(tensor) for tensor in inputs]
+
+    def output(tensor: torch.Tensor) -> Output:
+        if tensor.layout != torch.strided:  # a sparse gradient is charged as its dense bound
+            spec = TensorSpec.contiguous(tuple(tensor.shape), tensor.dtype)
+            return Output(spec, spec.nbytes)
+        spec, key = TensorSpec.of(tensor), torch_internals.storage_key(tensor)
+        if key not in keys:
+            return Output(spec, spec.span)
+        alias = keys.index(key)
+        same = tensor is inputs[alias]
+        return Output(
+            spec, 0, alias, 0 if same else int(tensor.storage_offset() - inputs[alias].storage_offset()), same
+        )
+
+    return _convert(result, torch.Tensor, output)
+
+
+def describe(call: OpCall, result: Any) -> Inferred:
+    outputs: list[TensorSpec | None] = []
+    for item in [result] if type(result) is Output or not isinstance(result, tuple) else result:
+        parts = item if type(item) is tuple else [item]
+        outputs += [part.spec if type(part) is Output else None for part in parts]
+    written = torch_internals.written_arguments(call.op)
+    if torch_internals.op_name(call.op) in _BATCH_NORMS and call.arg("training"):
+        written = [(3, "running_mean"), (4, "running_var")]  # which the schema does not mark
+    writes: list[int] = []
+    if written:
+        marked = {key for pair in written for key in pair}
+        position = 0
+        for key, item in (*enumerate(call.args), *call.kwargs):
+            count = len(OpCall(call.op, (item,), (), ()).inputs)
+            writes += range(position, position + count) if key in marked else ()
+            position += count
+    random = torch.Tag.nondeterministic_seeded in call.op.tags and call.arg("dropout_p") != 0
+    changes_data = torch.Tag.inplace_view not in call.op.tags
+    return Inferred(call._replace(outputs=tuple(outputs)), result, tuple(writes) if changes_data else (), random)
+
+
+def _convert(item: Any, leaf: type, change: Callable[[Any], Any], sequence: type = tuple) -> Any:
+    if isinstance(item, leaf):
+        return change(item)
+    if isinstance(item, tuple | list):
+        return sequence([_convert(part, leaf, change, sequence) for part in item])
+    return item

@@ -1,0 +1,136 @@
+"""The modules, parameters and buffers that a trace meets, under the model's own names."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fxcost.capture import torch_internals
+from fxcost.capture.handles import Handle
+from fxcost.capture.restoring import Snapshot
+from fxcost.capture.specs import TensorSpec
+from fxcost.capture.tape import ModuleInfo, Scope, Storage, Value
+from fxcost.errors import TraceError
+from fxcost.records.limits import MAX_NESTING
+
+
+class Inventory:
+    def __init__(self, home: torch.device) -> None:
+        self.snapshot = Snapshot()
+        self.state: dict[str, Value] = {}
+        self.transient: set[str] = set()
+        self.modules: dict[str, ModuleInfo] = {"": ModuleInfo("function", (), (), 0)}
+        self.current: dict[int, Value] = {}  # by a real tensor's id, the value that it has now
+        self._paths: dict[int, list[str]] = {}
+        self._buffers: list[tuple[torch.nn.Module, str, Value]] = []
+        self._storages: dict[tuple[int, int], Storage] = {}
+        self._kept: list[Any] = []  # so that no id is used twice
+        self._home = home
+
+    def adopt(self, root: torch.nn.Module, prefix: str) -> None:
+        for path, module in _walk(root, prefix):
+            self._paths.setdefault(id(module), []).append(path)
+            self._kept.append(module)
+            dot = f"{path}." if path else ""
+            params = [self._named(dot + name, tensor, "param") for name, tensor in _own(module._parameters)]
+            buffers = []
+            for name, tensor in _own(module._buffers):
+                buffers.append(self._named(dot + name, tensor, "buffer"))
+                self._buffers.append((module, name, buffers[-1]))
+                if name in module._non_persistent_buffers_set:
+                    self.transient.add(dot + name)
+            self.modules[path] = ModuleInfo(type(module).__name__, tuple(params), tuple(buffers), _packed(module))
+        self.snapshot.add(root)
+
+    def path_of(self, module: torch.nn.Module, caller: str) -> str | None:
+        """A module with several names has that under its caller. None for one made on the fly, with no state."""
+        if id(module) not in self._paths:
+            if not any(type(tensor) is not Handle for tensor in (*module.parameters(), *module.buffers())):
+                self.snapshot.add(module)
+                return None
+            self.adopt(module, self._unused(type(module).__name__))
+        paths = self._paths[id(module)]
+        return next((path for path in paths if path.startswith(f"{caller}.")), paths[0])
+
+    def mention(self, scope: Scope) -> None:
+        """Note a module that a graph names and no longer holds."""
+        path, kind = scope.path, getattr(scope.type, "__name__", str(scope.type).rpartition(".")[2])
+        known = self.modules.get(path, ModuleInfo("Module", (), (), 0))
+        if known.type == "Module":
+            self.modules[path] = known._replace(type=kind)
+        while (path := path.rpartition(".")[0]) not in self.modules:
+            self.modules[path] = ModuleInfo("Module", (), (), 0)
+
+    def value_of(self, tensor: torch.Tensor) -> Value:
+        """A tensor that is no parameter or buffer of a known module becomes one of the graph's own."""
+        if id(tensor) not in self.current:
+            is_param = isinstance(tensor, torch.nn.Parameter)
+            name = self._unused("_param" if is_param else "_tensor")
+            value = self._named(name, tensor, "param" if is_param else "buffer")
+            root = self.modules[""]
+            if is_param:
+                self.modules[""] = root._replace(params=(*root.params, value))
+            else:
+                self.modules[""] = root._replace(buffers=(*root.buffers, value))
+                self.transient.add(name)
+        return self.current[id(tensor)]
+
+    def external(self, name: str, tensor: torch.Tensor, kind: str) -> Value:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise TraceError(f"{name} belongs to a lazy module and has no shape yet. Run the model once first.")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise TraceError(f"{name} is a sparse or nested tensor, which fxcost cannot trace. Make it dense.")
+        spec = TensorSpec(tuple(map(_hint, tensor.shape)), tuple(map(_hint, tensor.stride())), tensor.dtype)
+        # A slice of a large tensor, such as a batch of a data set, is charged for its own span.
+        key = (torch_internals.storage_key(tensor), _hint(tensor.storage_offset()))
+        storage = self._storages.setdefault(key, Storage(0, kind))
+        storage.nbytes = max(storage.nbytes, spec.span)
+        device = self._home if tensor.is_meta or tensor.device == self._home else tensor.device
+        self._kept.append(tensor)
+        return Value(spec, tensor.requires_grad, storage, 0, device, True, object(), name=name, tensor=tensor)
+
+    def reassigned_buffers(self) -> Iterator[tuple[Value, Handle]]:
+        """Buffers that forward replaced with a tensor of the same shape that it computed."""
+        for module, name, value in self._buffers:
+            now = module._buffers.get(name)
+            if type(now) is Handle and now._value.varies and now._value.spec.shape == value.spec.shape:
+                yield value, now
+
+    def _named(self, name: str, tensor: torch.Tensor, kind: str) -> Value:
+        if id(tensor) not in self.current:
+            self.current[id(tensor)] = self.external(name, tensor, kind)
+        self.state[name] = self.current[id(tensor)]
+        return self.state[name]
+
+    def _unused(self, stem: str) -> str:
+        name, number = stem, len(self.state) if stem.startswith("_") else 0
+        while name in self.modules or name in self.state:
+            number += 1
+            name = f"{stem}_{number}"
+        return name
+
+
+def _own(tensors: Any) -> list[tuple[str, torch.Tensor]]:
+    return [(name, tensor) for name, tensor in tensors.items() if tensor is not None and type(tensor) is not Handle]
+
+
+def _walk(module: torch.nn.Module, path: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, torch.nn.Module]]:
+    """Each name of each module, parents first."""
+    if len(above) > MAX_NESTING:
+        raise TraceError(f"Modules are nested more than {MAX_NESTING} deep. Flatten the model.")
+    yield path, module
+    above = (*above, id(module))
+    for name, child in module._modules.items():
+        if child is not None and id(child) not in above:
+            yield from _walk(child, f"{path}.{name}" if path else name, above)
+
+
+def _packed(module: torch.nn.Module) -> int:
+    if not isinstance(vars(module).get("_packed_params"), torch.ScriptObject) or not hasattr(module, "_weight_bias"):
+        return 0
+    return sum(tensor.numel() for tensor in module._weight_bias() if tensor is not None)  # type: ignore[operator]
+
+
+def _hint(size: Any) -> int:
+    """The example's size, where a graph from `torch.compile` has a symbol."""
+    return size if type(size) is int else size.node.hint

@@ -1,0 +1,49 @@
+"""Code that cannot run without data: one real run shows what it returns, and nothing of what it costs."""
+
+import dataclasses
+
+import torch
+
+from fxcost.capture import stand_ins, trees
+from fxcost.capture.effects import Effect, evaluate
+from fxcost.capture.evaluation import Evaluator
+from fxcost.capture.inference import NeedsValues
+from fxcost.capture.sandbox import Sandbox
+from fxcost.capture.signatures import Signature
+from fxcost.capture.specs import TensorSpec
+from fxcost.capture.tape import Value, op_label
+from fxcost.records.units import format_bytes
+
+_MOST_INVENTED_BYTES = 4 * 2**30
+
+
+def evaluate_for_real(signature: Signature, inputs: list[Value], evaluator: Evaluator, invent_data: bool) -> Effect:
+    """`invent_data` is for what the user marked as opaque: its output shapes do not depend on values."""
+    try:
+        tensors = [evaluator.data(value).clone() for value in inputs]
+    except NeedsValues:
+        if not invent_data:
+            raise
+        tensors = _invented(inputs)
+    template, results, _ = trees.flatten(evaluator.run(signature, tensors))
+    specs = [TensorSpec.of(result) for result in results]
+
+    def stand_in(sandbox: Sandbox, /, *args: object, **kwargs: object) -> object:
+        given = trees.flatten((args, kwargs)).tensors
+        return trees.fill(template, stand_ins.opaque(sandbox, op_label(signature.func), given, specs))
+
+    return dataclasses.replace(evaluate(signature, stand_in=stand_in), from_real_run=True)
+
+
+def _invented(inputs: list[Value]) -> list[torch.Tensor]:
+    nbytes = sum(value.spec.nbytes for value in inputs)
+    if nbytes > _MOST_INVENTED_BYTES:
+        raise NeedsValues(f"running it once on made-up data, to see its shapes, would take {format_bytes(nbytes)}")
+    generator = torch.Generator().manual_seed(0)
+    return [
+        (torch.rand(spec.shape, generator=generator) if spec.dtype.is_floating_point else torch.zeros(spec.shape)).to(
+            value.device, spec.dtype
+        )
+        for value in inputs
+        for spec in [value.spec]
+    ]

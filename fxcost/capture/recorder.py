@@ -1,0 +1,298 @@
+"""The recorder: it appends a step for each torch call, and works out each distinct signature once."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from fxcost.capture import graph_ops, sources, torch_internals, trees
+from fxcost.capture.effects import Effect, Result, evaluate
+from fxcost.capture.evaluation import Evaluator
+from fxcost.capture.handles import Handle
+from fxcost.capture.inference import NeedsValues
+from fxcost.capture.inventory import Inventory
+from fxcost.capture.opaque import evaluate_for_real
+from fxcost.capture.signatures import Backend, Mode, Signature, allowed_attention, freeze
+from fxcost.capture.tape import SHAPE_ONLY, Region, Scope, Source, Step, Storage, Value, op_label
+from fxcost.errors import FxcostError, TraceError
+from fxcost.records import limits
+
+_ATTENTION = torch.nn.functional.scaled_dot_product_attention
+_CPU = torch.device("cpu")
+_WAY_OUT = (
+    "Give the model real weights and a real example, so that the value can be computed and guarded; "
+    "or pass the module in `opaque=`, with its cost in `rules=`."
+)
+
+
+class Recorder:
+    def __init__(self, home: torch.device, backend: Backend, root: Scope) -> None:
+        self.home, self.backend = home, backend
+        self.steps: list[Step] = []
+        self.inventory = Inventory(home)
+        self.evaluator = Evaluator(home)
+        self.warnings: list[str] = []
+        self.scope = root
+        self.regions: tuple[Region, ...] = ()
+        self.node = ""  # while a graph is replayed: the node that is running,
+        self.source: Source | None = None  # and the line that it came from
+        self.opaque_types: tuple[type, ...] = ()
+        self.outermost: FrameType | None = None
+        self.busy = False  # our own code is running, not the model's
+        self.autocast_depth = torch_internals.autocast_depth()
+        self.both_autocasts = False
+        self.results: dict[str, Any] = {}
+        self._effects: dict[Any, Effect] = {}
+        self._names: dict[str, int] = {}
+
+    def handle(self, value: Value) -> Handle:
+        return Handle.of(value, self.steps)
+
+    def peek(self, tensor: torch.Tensor) -> Value:
+        return tensor._value if type(tensor) is Handle else self.inventory.value_of(tensor)
+
+    def value_of(self, tensor: torch.Tensor) -> Value:
+        """The tensor's value, brought up to date with any write through another view."""
+        value = self.peek(tensor)
+        if type(tensor) is Handle and tensor._steps is not self.steps:
+            raise TraceError(f"{self.where()} uses a tensor kept from an earlier trace. Clear the cache that holds it.")
+        if value.writes_seen == len(value.storage.written):
+            return value
+        written = value.storage.written[-1]
+        assert written.producer is not None
+        carries_grad = written.requires_grad and written.family is value.family and written.producer.mode.grad
+        forms = ((value.spec, value.requires_grad), (written.spec, carries_grad))
+        arguments = (tuple, (tuple, ("tensor", 0), ("tensor", 1)), (dict,))
+        signature = Signature(graph_ops.after, arguments, forms, Mode(), self.backend)
+        (fresh,) = self._append(self._effect(signature, [value, written]), [value, written]).outputs
+        self._rebind(tensor, value, fresh)
+        return fresh
+
+    def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Record a call, and return handles in place of its results."""
+        tensors: list[torch.Tensor] = []
+        slots: dict[int, int] = {}
+
+        def slot(tensor: torch.Tensor) -> int:
+            index = slots.setdefault(id(tensor), len(tensors))
+            if index == len(tensors):
+                tensors.append(tensor)
+            return index
+
+        arguments = freeze((tuple(args), kwargs), slot, self.home)
+        inputs = [self.value_of(tensor) for tensor in tensors]
+        forms = tuple([(value.spec, value.requires_grad) for value in inputs])
+        effect = self._effect(Signature(func, arguments, forms, self._mode(func), self.backend), inputs)
+        if not effect.results and effect.stand_in is None:
+            if effect.answers:
+                self._guard(func, effect.template, args, kwargs)
+            if effect.answers or not effect.calls:  # a question, not an op
+                return effect.template
+        step = self._append(effect, inputs, self._device(func, args, kwargs, inputs))
+        results = []
+        for result, value in zip(effect.results, step.outputs, strict=True):
+            if result.same and self._changes(effect, result):
+                results.append(self._rebind(tensors[result.block], inputs[result.block], value))
+            else:
+                results.append(self.handle(value))
+        if effect.answers or effect.from_real_run:
+            for tensor, value in zip(results, step.outputs, strict=True):
+                if value.varies and value.storage.kind == "activation":
+                    self.call(graph_ops.check_shape, (tensor, value.spec.shape, self.where()), {})
+        return trees.fill(effect.template, results)
+
+    def data(self, tensor: torch.Tensor, reader: str) -> torch.Tensor:
+        """Real data for a tensor whose values the model's code needs."""
+        value = self.value_of(tensor)
+        try:
+            with self.aside():
+                return self.evaluator.data(value)
+        except NeedsValues as cause:
+            raise self._no_values(reader, cause) from None
+
+    def read(self, func: Callable[..., Any], tensor: torch.Tensor) -> Any:
+        """`func` of the tensor's real data, guarded."""
+        data = self.data(tensor, op_label(func))
+        with self.aside():
+            result = func(data)
+        self._guard(func, result, (tensor,), {})
+        return result
+
+    def note_result(self, node: str, result: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            if isinstance(result, torch.Tensor):
+                self.results[node] = self.peek(result)
+            elif isinstance(result, tuple | list) and result and all(isinstance(t, torch.Tensor) for t in result):
+                self.results[node] = tuple(map(self.peek, result))
+
+    def where(self) -> str:
+        return sources.place(self.scope, self._source())
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        was, self.busy = self.busy, True
+        try:
+            with torch_internals.clean_slate():
+                yield
+        finally:
+            self.busy = was
+
+    @contextlib.contextmanager
+    def region(self, reentrant: bool, arguments: Any) -> Iterator[None]:
+        held = tuple(self.value_of(tensor) for tensor in trees.flatten(arguments).tensors)
+        outer = self.regions
+        self.regions = (*outer, Region(reentrant, held))
+        try:
+            yield
+        finally:
+            self.regions = outer
+
+    def _guard(self, func: Callable[..., Any], expected: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if any(self.peek(tensor).varies for tensor in trees.flatten((args, kwargs)).tensors):
+            self.call(graph_ops.check_value, (graph_ops.Reading(func, expected, self.where()), *args), kwargs)
+
+    def _mode(self, func: Callable[..., Any]) -> Mode:
+        # A trace for CUDA on a machine without one has two autocast flags, and the model may set either.
+        kinds = [kind for kind in (self.home.type, self.backend.kind) if torch.is_autocast_enabled(kind)]
+        dtype = torch.get_autocast_dtype(kinds[0]) if len(kinds) > self.both_autocasts else None
+        return Mode(torch.is_grad_enabled(), dtype, allowed_attention() if func is _ATTENTION else None)
+
+    def _effect(self, signature: Signature, inputs: list[Value]) -> Effect:
+        effect = self._effects.get(signature)
+        if effect is None:
+            with self.aside():
+                effect = self._evaluate(signature, inputs)
+            if not (effect.answers or effect.from_real_run):
+                self._effects[signature] = effect
+        return effect
+
+    def _evaluate(self, signature: Signature, inputs: list[Value]) -> Effect:
+        func = signature.func
+        marked = isinstance(func, graph_ops.Opaque) or getattr(func, "owner", None) in self.opaque_types
+        try:
+            try:
+                try:
+                    return evaluate(signature)
+                except NeedsValues:
+                    return evaluate(signature, [functools.partial(self.evaluator.data, value) for value in inputs])
+            except Exception as error:
+                if not isinstance(error, NeedsValues) and not isinstance(func, graph_ops.Target):
+                    raise
+                return evaluate_for_real(signature, inputs, self.evaluator, invent_data=marked)
+        except NeedsValues as cause:
+            raise self._no_values(op_label(func), cause) from None
+        except (FxcostError, IndexError):  # Python's iteration protocol listens for an IndexError
+            raise
+        except Exception as error:
+            given = ", ".join(str(value.spec) for value in inputs)
+            raise TraceError(
+                f"{op_label(func)}({given}) fails in {self.where()}: {str(error).rstrip('.')}. "
+                "Check the shapes and dtypes of the inputs."
+            ) from error
+
+    def _no_values(self, reader: str, cause: NeedsValues) -> TraceError:
+        return TraceError(f"{self.where()} needs a tensor's values for {reader}, but {cause}. {_WAY_OUT}")
+
+    def _source(self) -> Source:
+        return self.source or sources.nearest(sources.callers(self.outermost))
+
+    def _device(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Value]) -> torch.device:
+        asked = kwargs.get("device")
+        if func is torch.Tensor.to:
+            asked = next((arg for arg in args[1:] if isinstance(arg, torch.device | str)), asked)
+        if asked is None:
+            asked = "cpu" if func is torch.Tensor.cpu else "cuda" if func is torch.Tensor.cuda else None
+        if asked is None:
+            for value in inputs:
+                if value.device is self.home:
+                    return self.home
+            return inputs[0].device if inputs else self.home if self.home.type == "cpu" else _CPU
+        with self.aside() if asked is not self.home else contextlib.nullcontext():
+            device = asked if isinstance(asked, torch.device) else torch.device(asked)
+        return self.home if device.type in (self.home.type, "meta") else device
+
+    def _append(self, effect: Effect, inputs: list[Value], device: torch.device | None = None) -> Step:
+        if len(self.steps) >= limits.MAX_NODES:
+            raise TraceError(
+                f"The forward pass makes more than {limits.MAX_NODES:,} calls, the limit, in {self.where()}. "
+                "Check for a loop that never ends, or pass that module in `opaque=`."
+            )
+        name = self.node or op_label(effect.signature.func)
+        count = self._names[name] = self._names.get(name, -1) + 1
+        sets_autocast = effect.signature.mode.autocast is not None
+        sets_autocast = sets_autocast or torch_internals.autocast_depth() > self.autocast_depth
+        step = Step(
+            len(self.steps),
+            f"{name}.{count}" if count else name,
+            effect,
+            tuple(inputs),
+            (),
+            self.scope,
+            self._source(),
+            self.regions,
+            sets_autocast,
+            self.node,
+        )
+        varies = effect.random or (effect.signature.func not in SHAPE_ONLY and any(value.varies for value in inputs))
+        storages = {index: value.storage for index, value in enumerate(inputs)}
+        outputs = []
+        for result in effect.results:
+            if result.block not in storages:
+                storages[result.block] = Storage(effect.sizes[result.block], "activation")
+            storage = storages[result.block]
+            value = Value(result.spec, result.requires_grad, storage, result.offset, device or self.home, varies, None)
+            value.family, value.producer = object(), step
+            if result.known is not None:
+                value.known, value.varies = result.known, False
+            if result.block < len(inputs):
+                base = inputs[result.block]
+                value.offset += base.offset
+                value.family = base.family if result.view or result.same else value.family
+                value.device = device or base.device
+                if result.same and result.block in effect.writes:
+                    storage.written.append(value)
+            outputs.append(value)
+        for value in outputs:
+            value.writes_seen = len(value.storage.written)
+        step.outputs = tuple(outputs)
+        self.steps.append(step)
+        return step
+
+    @staticmethod
+    def _changes(effect: Effect, result: Result) -> bool:
+        """Whether the call changes the input that it returns, unlike `x.contiguous()` with nothing to do."""
+        return (
+            result.block in effect.writes
+            or (result.spec, result.requires_grad) != effect.signature.inputs[result.block]
+        )
+
+    def _rebind(self, tensor: torch.Tensor, old: Value, new: Value) -> torch.Tensor:
+        if type(tensor) is Handle:
+            old.released = len(self.steps)
+            tensor._value = new
+            if new.spec != old.spec:
+                tensor.take_layout(new.spec, new.offset)
+        elif new.spec != old.spec:
+            raise TraceError(f"{self.where()} changes the shape of {old.name} in place. Use an op that returns a view.")
+        else:
+            new.name, new.tensor = old.name, old.tensor
+            self.inventory.current[id(tensor)] = new
+        return tensor
+
+    def assign_buffers(self) -> None:
+        """Turn `self.buffer = result` into a write, so that the graph updates the buffer as the model does."""
+        for value, result in list(self.inventory.reassigned_buffers()):
+            if not value.replaced and value.tensor is not None and result._value.storage is not value.storage:
+                seen = len(value.storage.written)
+                self.inventory.current[id(value.tensor)] = dataclasses.replace(value, writes_seen=seen)
+                value.replaced = True
+                with torch.no_grad():
+                    self.call(torch.Tensor.copy_, (value.tensor, result), {})

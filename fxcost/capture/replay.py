@@ -1,0 +1,100 @@
+"""Recording a graph that already exists, whichever front end made it, by running it node by node."""
+
+import contextlib
+import inspect
+import re
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxcost.capture import graph_ops, sources, torch_internals
+from fxcost.capture.recorder import Recorder
+from fxcost.capture.tape import Scope
+from fxcost.errors import TraceError
+
+_DYNAMO_PATH = re.compile(r"^L\['\w+'\]\.?|_modules\['([^']*)'\]")
+
+
+class _Interpreter(fx.Interpreter):
+    def __init__(self, recorder: Recorder, graph_module: fx.GraphModule, path: str | None) -> None:
+        super().__init__(graph_module)
+        self.extra_traceback = False
+        self._recorder = recorder
+        self._is_root = path == ""
+        # A graph inside a graph, such as a checkpoint's body, names modules as the outer one does.
+        self._prefix = "" if recorder.node or not path else f"{path}."
+        self._scope = recorder.scope._replace(path="", parent=None) if recorder.node else recorder.scope
+
+    def run_node(self, node: fx.Node) -> Any:
+        recorder = self._recorder
+        before = recorder.node, recorder.scope, recorder.source
+        if self._is_root:
+            recorder.node = node.name
+        if node.op != "call_module" and "nn_module_stack" in node.meta:
+            recorder.scope = self._scope_of(node)
+        recorder.source = sources.parse(node.meta.get("stack_trace"))
+        try:
+            result = super().run_node(node)
+            if self._is_root:
+                recorder.note_result(node.name, result)
+            return result
+        except Exception as error:
+            vars(error).setdefault("_fxcost_scope", recorder.scope)
+            raise
+        finally:
+            recorder.node, recorder.scope, recorder.source = before
+
+    def _scope_of(self, node: fx.Node) -> Scope:
+        scope = self._scope
+        for key, (path, kind) in (node.meta["nn_module_stack"] or {}).items():
+            path = _DYNAMO_PATH.sub(lambda match: match[1] or "", path)
+            if path:
+                call = key.rpartition("@")[2] if "@" in key else ""
+                scope = Scope(self._prefix + path, kind, scope, int(call) if call.isdigit() else 0)
+                self._recorder.inventory.mention(scope)
+        return scope
+
+
+@contextlib.contextmanager
+def node_by_node(recorder: Recorder, graph_module: fx.GraphModule, path: str | None) -> Iterator[None]:
+    """Meanwhile, calling the module on this thread interprets its graph, between its own hooks."""
+    own, thread = graph_module.forward, threading.get_ident()
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return own(*args, **kwargs)
+        if kwargs:
+            bound = inspect.signature(own).bind(*args, **kwargs)
+            bound.apply_defaults()
+            args = bound.args + tuple(bound.kwargs.values())
+        return _Interpreter(recorder, graph_module, path).run(*args)
+
+    before = vars(graph_module).get("forward")
+    try:
+        vars(graph_module)["forward"] = forward
+        yield
+    finally:
+        vars(graph_module).pop("forward")
+        if before is not None:
+            vars(graph_module)["forward"] = before
+
+
+def higher_order(recorder: Recorder, op: torch_internals.HigherOrderOperator, args: Any, kwargs: Any) -> Any:
+    name = op.name()
+    if name == "flex_attention":
+        with torch._C.DisableTorchFunction():
+            return recorder.call(graph_ops.flex_attention, args, kwargs)
+    if name == "cond":
+        predicate, if_true, if_false, operands = args
+        return (if_true if predicate else if_false)(*operands)
+    if name == "tag_activation_checkpoint":
+        with recorder.region(False, args[1:]):
+            return args[0](*args[1:])
+    if name in ("wrap", "strict_mode"):
+        return args[0](*args[1:], **kwargs)
+    if name == "invoke_subgraph":
+        return args[0](*args[2:])
+    raise TraceError(f"{recorder.where()} uses the operator {name}, which fxcost cannot trace. Pass it in `opaque=`.")

@@ -1,0 +1,79 @@
+"""Undoing whatever a forward pass writes to its modules, such as a cached tensor or a counter."""
+
+import collections
+import random
+import sys
+import types
+from typing import Any
+
+import numpy
+import torch
+
+_DEPTH = 5
+_PLAIN = {int, float, str, bool, type(None), torch.nn.Parameter, torch.Tensor}
+
+
+class Snapshot:
+    """The attributes of modules, and the contents of the containers and plain objects among them."""
+
+    def __init__(self) -> None:
+        self._empty: list[Any] = []
+        self._filled: list[tuple[Any, Any]] = []
+        self._seen: set[int] = set()
+        self._random = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+
+    def add(self, item: Any, depth: int = _DEPTH) -> None:
+        if isinstance(item, dict | list | set | collections.deque):
+            if not item:
+                self._empty.append(item)
+                return
+            if id(item) in self._seen:
+                return
+            self._seen.add(id(item))
+            copy = dict(item) if isinstance(item, dict) else list(item)
+            self._filled.append((item, copy))
+            children = copy.values() if isinstance(copy, dict) else copy
+        elif isinstance(item, tuple):
+            children = list(item)
+        elif _is_stateful(item):
+            return self.add(vars(item), _DEPTH if isinstance(item, torch.nn.Module) else depth)
+        else:
+            return
+        for child in children if depth else ():
+            if type(child) not in _PLAIN:
+                self.add(child, depth - 1)
+
+    def drew_from_python(self) -> bool:
+        """Whether Python's or NumPy's generator moved. A graph keeps what they gave as a constant."""
+        before: Any = self._random[1]
+        now: Any = numpy.random.get_state()
+        return random.getstate() != self._random[0] or now[2] != before[2] or not numpy.array_equal(now[1], before[1])
+
+    def restore(self) -> None:
+        for container in self._empty:
+            if container:
+                container.clear()
+        for container, copy in self._filled:
+            if len(container) != len(copy) or not _unchanged(container, copy):
+                container.clear()
+                (container.extend if isinstance(container, list | collections.deque) else container.update)(copy)
+        if self.drew_from_python():
+            random.setstate(self._random[0])
+            numpy.random.set_state(self._random[1])
+        if not torch.equal(torch.get_rng_state(), self._random[2]):
+            torch.set_rng_state(self._random[2])
+
+
+def _unchanged(container: Any, copy: Any) -> bool:
+    if isinstance(container, dict):
+        return all(key in copy and copy[key] is item for key, item in container.items())
+    return all(now is before for now, before in zip(container, copy, strict=True))
+
+
+def _is_stateful(item: Any) -> bool:
+    if isinstance(item, torch.nn.Module | types.SimpleNamespace):
+        return True
+    if isinstance(item, type | torch.Tensor | torch.ScriptObject) or not hasattr(item, "__dict__"):
+        return False
+    package = type(item).__module__.partition(".")[0]
+    return package == "__main__" or (package not in sys.stdlib_module_names and package not in ("torch", "fxcost"))

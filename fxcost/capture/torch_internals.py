@@ -1,0 +1,140 @@
+"""The private torch APIs that capture relies on, each behind a name of ours."""
+
+import contextlib
+import functools
+import operator
+import types
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import torch.fx
+import torch.utils.checkpoint
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from fxcost.capture.specs import TensorSpec
+
+__all__ = ["FakeTensor"]
+
+OpOverload = torch._ops.OpOverload
+HigherOrderOperator = torch._ops.HigherOrderOperator
+inside_functorch = torch._C._are_functorch_transforms_active
+set_grad_enabled = torch._C._set_grad_enabled
+
+# Where calls that reach no torch function mode can be caught, even through an alias made at import.
+MODULE_CALL = (torch.nn.Module, "_call_impl")
+MODULE_BACKWARD_HOOKS = (torch.nn.Module, "_get_backward_hooks")
+MODULE_BACKWARD_PRE_HOOKS = (torch.nn.Module, "_get_backward_pre_hooks")
+FUNCTION_APPLY = (torch.autograd.function._SingleLevelFunction, "apply")
+CHECKPOINT_GENERATOR = next(
+    (torch.utils.checkpoint, name)
+    for name in ("_checkpoint_without_reentrant_generator_impl", "_checkpoint_without_reentrant_generator")
+    if hasattr(torch.utils.checkpoint, name)
+)
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the wrapper that torch would add imports dynamo, which takes seconds
+
+
+class DatalessTensor(torch.Tensor):
+    """A CPU tensor with a shape, strides and a dtype, and no data."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def blank(cls, spec: TensorSpec, offset: int = 0) -> Any:
+        dtype = _PLAIN_DTYPES.get(spec.dtype, spec.dtype)
+        return torch.Tensor._make_wrapper_subclass(cls, spec.shape, spec.stride, offset, dtype=dtype, device=_CPU)
+
+    def take_layout(self, spec: TensorSpec, offset: int) -> None:
+        """Follow an op such as `unsqueeze_`, which changes a tensor's own layout."""
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            self.data = self.blank(spec, offset)
+
+
+_CPU = torch.device("cpu")
+_PLAIN_DTYPES = {torch.quint8: torch.uint8, torch.qint8: torch.int8, torch.qint32: torch.int32}
+
+
+def apply_function(cls: type, *args: Any, **kwargs: Any) -> Any:
+    """What `Function.apply` does below the place where it is caught."""
+    return super(FUNCTION_APPLY[0], cls).apply(*args, **kwargs)  # type: ignore[misc]
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, with or without data."""
+    try:
+        return tensor.untyped_storage()._cdata
+    except (RuntimeError, NotImplementedError):  # sparse and other layouts have no one storage
+        return id(tensor)
+
+
+def written_arguments(op: OpOverload) -> list[tuple[int, str]]:
+    arguments = enumerate(op._schema.arguments)
+    return [(index, arg.name) for index, arg in arguments if arg.alias_info and arg.alias_info.is_write]
+
+
+def has_argument(op: OpOverload, name: str) -> bool:
+    return any(argument.name == name for argument in op._schema.arguments)
+
+
+def op_name(op: OpOverload) -> str:
+    """As in `aten::add`, without the overload."""
+    return op._schema.name
+
+
+def fx_can_print(func: Any) -> bool:
+    """fx's generated code reaches a function of torch's by its dotted name, which for some leads elsewhere."""
+    if isinstance(func, OpOverload | torch._ops.OpOverloadPacket):
+        return True
+    try:
+        name = torch.fx.node._get_qualified_name(func)
+        return not name.startswith("torch") or operator.attrgetter(name.partition(".")[2])(torch) is func
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+@functools.cache
+def _fresh_dispatch_keys() -> tuple[Any, Any]:
+    with ThreadPoolExecutor(1) as pool:
+        keys = pool.submit(
+            lambda: (torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set())
+        )
+        return keys.result()
+
+
+@contextlib.contextmanager
+def clean_slate() -> Iterator[None]:
+    """This thread as torch starts it: no modes, no autocast, gradients on."""
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        with (
+            _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext(),
+            torch._C._InferenceMode(False),
+            torch._C._ForceDispatchKeyGuard(*_fresh_dispatch_keys()),
+            torch._C._EnableTorchFunction(),
+        ):
+            yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+@functools.lru_cache(maxsize=512)
+def body_of(function: types.FunctionType) -> Callable[..., Any]:
+    """A Python function of torch's without its own override check, so that a mode sees the calls inside it."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    scope = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    body = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body

@@ -1,0 +1,121 @@
+"""Walking any nest of containers, dataclasses and plain objects, registered with torch or not."""
+
+import collections
+import dataclasses
+import enum
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fxcost.errors import UsageError
+from fxcost.records.limits import MAX_NESTING
+
+Path = tuple[Any, ...]
+_LEAVES = (torch.Tensor, torch.Size, str, int, float, type, enum.Enum, types.ModuleType, types.NoneType)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slot:
+    """Where a tensor goes in a template."""
+
+    index: int
+
+
+class Flat(NamedTuple):
+    template: Any
+    tensors: list[torch.Tensor]
+    paths: list[Path]
+
+
+def flatten(tree: Any) -> Flat:
+    """A copy of `tree` with a `Slot` for each tensor, and those tensors."""
+    tensors: list[torch.Tensor] = []
+    paths: list[Path] = []
+
+    def take(path: Path, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        tensors.append(leaf)
+        paths.append(path)
+        return Slot(len(tensors) - 1)
+
+    return Flat(rebuild(tree, take), tensors, paths)
+
+
+def fill(template: Any, items: Sequence[Any]) -> Any:
+    """A copy of `template` with `items` in its slots."""
+    if type(template) is Slot:
+        return items[template.index]
+    return rebuild(template, lambda _, leaf: items[leaf.index] if type(leaf) is Slot else leaf)
+
+
+def leaves(tree: Any) -> dict[Path, Any]:
+    found: dict[Path, Any] = {}
+    rebuild(tree, found.setdefault)
+    return found
+
+
+def rebuild(tree: Any, change: Callable[[Path, Any], Any]) -> Any:
+    """A copy of `tree` with each leaf changed. No constructor runs, as one may check or derive its fields."""
+    return _copy(tree, (), change, {})
+
+
+def _copy(item: Any, path: Path, change: Callable[[Path, Any], Any], above: dict[int, Any]) -> Any:
+    kind = type(item)
+    if kind is Slot or isinstance(item, _LEAVES):
+        return change(path, item)
+    if id(item) in above:
+        return above[id(item)]
+    if len(path) > MAX_NESTING:
+        raise UsageError(f"An input or output is nested more than {MAX_NESTING} deep. Flatten it.")
+    if isinstance(item, tuple):
+        parts = [_copy(part, (*path, index), change, above) for index, part in enumerate(item)]
+        return tuple.__new__(kind, parts) if hasattr(kind, "_make") else kind(parts)
+    copy = _blank(item)
+    if copy is None:
+        return change(path, item)
+    above[id(item)] = copy
+    if isinstance(item, list):
+        list.extend(copy, [_copy(part, (*path, index), change, above) for index, part in enumerate(item)])
+    elif isinstance(item, dict):
+        base: Any = collections.OrderedDict if isinstance(item, collections.OrderedDict) else dict
+        for key, part in base.items(item):
+            base.__setitem__(copy, key, _copy(part, (*path, key), change, above))
+    for name, part in _attributes(item).items():
+        # A Hugging Face output holds each field twice, as an item and as an attribute.
+        twin = isinstance(item, dict) and name in item and dict.__getitem__(item, name) is part
+        part = dict.__getitem__(copy, name) if twin else _copy(part, (*path, name), change, above)
+        object.__setattr__(copy, name, part)
+    del above[id(item)]
+    return copy
+
+
+def _blank(item: Any) -> Any:
+    """An empty object of the same class, or None for a leaf."""
+    kind = type(item)
+    if isinstance(item, list | dict):
+        blank = kind.__new__(kind)
+        if isinstance(item, collections.defaultdict):
+            blank.default_factory = item.default_factory  # type: ignore[union-attr]
+        return blank
+    if kind is types.SimpleNamespace:
+        return kind()
+    if callable(item) or not _attributes(item):
+        return None
+    try:
+        return object.__new__(kind)
+    except TypeError:  # its state is in C
+        return None
+
+
+def _attributes(item: Any) -> dict[str, Any]:
+    if isinstance(item, torch.ScriptObject):
+        return {}
+    found = dict(getattr(item, "__dict__", ()))
+    for cls in type(item).__mro__:
+        for name, member in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if isinstance(member, types.MemberDescriptorType) and hasattr(item, name):
+                found[name] = getattr(item, name)
+    return found
