@@ -1,0 +1,15 @@
+"""The fx passes. Each is a `PassBase`, so they mix with anyone's in torch's `PassManager`."""
+
+from fxcost.passes.backward_cost import BackwardCost
+from fxcost.passes.count_flops import CountFlops
+from fxcost.passes.estimate_memory import EstimateMemory
+from fxcost.passes.estimate_time import EstimateTime
+from fxcost.passes.shape_prop import ShapeProp
+
+__all__ = [
+    "BackwardCost",
+    "CountFlops",
+    "EstimateMemory",
+    "EstimateTime",
+    "ShapeProp",
+]

@@ -40,6 +40,7 @@ class Effect:
     saved: tuple[int, ...]  # the blocks that autograd holds
     last_save: tuple[int, int]  # how many calls and events come before the last tensor is saved
     writes: tuple[int, ...]  # the inputs that it writes to
+    casts: tuple[tuple[int, int], ...]  # each block that holds a cast of an input, and that input
     random: bool
     answers: tuple[Inferred, ...]  # what it learnt from real data
     from_real_run: bool = False
@@ -139,6 +140,7 @@ def evaluate(signature: Signature, thunks: Sequence[Thunk] = (), stand_in: Calla
         tuple(dict.fromkeys(block for block in sandbox.saved if block != FOREIGN)),
         sandbox.last_save,
         tuple(sorted(block for block in sandbox.written if 0 <= block < len(inputs))),
+        tuple((block, source) for block, source in sandbox.casts if 0 <= source < len(inputs)),
         sandbox.random,
         tuple(sandbox.answers),
     )

@@ -13,24 +13,24 @@ from torch import fx
 
 from fxcost.capture import graph_ops, sources, torch_internals, trees
 from fxcost.capture.signatures import Thaw
-from fxcost.capture.tape import STATE_KINDS, Argument, Region, Scope, Step, Tape, Value
+from fxcost.capture.tape import STATE_KINDS, Argument, Region, Regions, Scope, Step, Tape, Value
 
-Regions = Mapping[Step, tuple[Region, ...]]
 _OPERATORS = {torch.Tensor.__getitem__: operator.getitem, torch.Tensor.__setitem__: operator.setitem}
 _SAFE_NAME = re.compile(r"[\w\-]+")
 
 
 def whole_graph(tape: Tape, regions: Regions | None = None) -> fx.GraphModule:
-    """Takes what the model takes, returns what it returns, and holds all its state. Sets each step's `node`."""
+    """Takes what the model takes, returns what it returns, and holds all its state. Names the steps after its nodes."""
     builder = GraphBuilder(tape, regions)
     for name in tape.state:
         builder.attach(name)
     builder.take(tape.arguments)
     builder.emit(tape.steps, tape.outputs)
-    for step, name in builder.names.items():
-        step.node, step.name = name.partition(".")[0], name
     graph_module = builder.finish(tape.template, tape.outputs, tape.name)
-    tape.results = builder.results()
+    if not regions:
+        tape.results = builder.results()
+        for step, name in builder.names.items():
+            step.node, step.name = name.partition(".")[0], name
     return graph_module
 
 

@@ -70,7 +70,7 @@ def with_tensors(
     """The call's arguments with a tensor for each spec, made in the order of `call.inputs`."""
     args = _convert(call.args, TensorSpec, make, list)
     kwargs = {name: _convert(item, TensorSpec, make, list) for name, item in call.kwargs}
-    if "device" in kwargs or (not call.inputs and torch_internals.has_argument(call.op, "device")):
+    if "device" in kwargs or (not call.inputs and "device" in torch_internals.argument_names(call.op)):
         kwargs["device"] = device
     if kwargs.get("pin_memory"):
         kwargs["pin_memory"] = False

@@ -10,6 +10,7 @@ from fxcost.capture.handles import Handle
 from fxcost.capture.restoring import Snapshot
 from fxcost.capture.specs import TensorSpec
 from fxcost.capture.tape import ModuleInfo, Scope, Storage, Value
+from fxcost.capture.torch_internals import size_hint
 from fxcost.errors import TraceError
 from fxcost.records.limits import MAX_NESTING
 
@@ -80,9 +81,9 @@ class Inventory:
             raise TraceError(f"{name} belongs to a lazy module and has no shape yet. Run the model once first.")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TraceError(f"{name} is a sparse or nested tensor, which fxcost cannot trace. Make it dense.")
-        spec = TensorSpec(tuple(map(_hint, tensor.shape)), tuple(map(_hint, tensor.stride())), tensor.dtype)
+        spec = TensorSpec(tuple(map(size_hint, tensor.shape)), tuple(map(size_hint, tensor.stride())), tensor.dtype)
         # A slice of a large tensor, such as a batch of a data set, is charged for its own span.
-        key = (torch_internals.storage_key(tensor), _hint(tensor.storage_offset()))
+        key = (torch_internals.storage_key(tensor), size_hint(tensor.storage_offset()))
         storage = self._storages.setdefault(key, Storage(0, kind))
         storage.nbytes = max(storage.nbytes, spec.span)
         device = self._home if tensor.is_meta or tensor.device == self._home else tensor.device
@@ -129,8 +130,3 @@ def _packed(module: torch.nn.Module) -> int:
     if not isinstance(vars(module).get("_packed_params"), torch.ScriptObject) or not hasattr(module, "_weight_bias"):
         return 0
     return sum(tensor.numel() for tensor in module._weight_bias() if tensor is not None)  # type: ignore[operator]
-
-
-def _hint(size: Any) -> int:
-    """The example's size, where a graph from `torch.compile` has a symbol."""
-    return size if type(size) is int else size.node.hint

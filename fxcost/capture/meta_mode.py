@@ -138,7 +138,7 @@ class _Allocations(torch_internals.DispatchMode):
 
     def _run(self, op: Any, arguments: Any, tensors: list[torch.Tensor]) -> Any:
         args, kwargs = trees.fill(arguments, [tensor.to(_META) for tensor in tensors])
-        if torch_internals.has_argument(op, "device") and (not tensors or "device" in kwargs):
+        if "device" in torch_internals.argument_names(op) and (not tensors or "device" in kwargs):
             kwargs["device"] = _META
         try:
             return op(*args, **kwargs)

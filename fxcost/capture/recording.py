@@ -104,6 +104,7 @@ def record(
         name=name,
         backend=backend,
         grad=grad,
+        eager=not isinstance(model, torch.fx.GraphModule),
         home=home,
         evaluator=recorder.evaluator,
         warnings=recorder.warnings,
@@ -167,7 +168,9 @@ def _argument(recorder: Recorder, name: str, given: Any, by_keyword: bool) -> Ar
     values = [
         recorder.inventory.external(label, tensor, "input") for label, tensor in zip(labels, tensors, strict=True)
     ]
-    template = trees.rebuild(template, lambda _, leaf: leaf.node.hint if isinstance(leaf, torch.SymInt) else leaf)
+    template = trees.rebuild(
+        template, lambda _, leaf: torch_internals.size_hint(leaf) if isinstance(leaf, torch.SymInt) else leaf
+    )
     return Argument(name, template, tuple(values), by_keyword)
 
 

@@ -1,7 +1,8 @@
 """Running torch code, autograd included, on tensors without data, and logging what it would do."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -94,11 +95,13 @@ class Sandbox(DispatchMode):
         self.saved: list[int] = []
         self.last_save = (-1, -1)  # how many calls and events came before it
         self.written: set[int] = set()
+        self.casts: list[tuple[int, int]] = []  # a block that holds a cast, and the block that it was cast from
         self.random = False
         self.answers: list[Inferred] = []
         self.guess: Callable[[OpCall], int] | None = None  # how many elements a mask selects, where no data can say
         self._given = list(answers)
         self._lazy = lazy
+        self._foreign_leaves: list[torch.Tensor] = []
 
     def block(self, nbytes: int) -> Block:
         self.sizes.append(nbytes)
@@ -122,6 +125,16 @@ class Sandbox(DispatchMode):
 
         return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
+    @contextlib.contextmanager
+    def without_leaf_gradients(self) -> Iterator[None]:
+        """A custom backward may reach parameters that it was not given as tensors. They keep no gradient of ours."""
+        try:
+            yield
+        finally:
+            for leaf in self._foreign_leaves:
+                if type(leaf.grad) is Hollow:
+                    leaf.grad = None
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is aten.lift_fresh.default and type(args[0]) is not Hollow:
             data = args[0]
@@ -139,8 +152,12 @@ class Sandbox(DispatchMode):
         call = inferred.call
         if "attention" in op.__name__ and "backward" in op_name(op):
             call = call._replace(needs=tuple(tensor.requires_grad for tensor in tensors))
-        self.calls.append(call)
+        if tensors or call.results:
+            self.calls.append(call)
         self.random |= inferred.random
+        self._foreign_leaves += [t for t in tensors if type(t) is not Hollow and t.requires_grad and t.is_leaf]
+        if op is aten._to_copy.default and type(args[0]) is Hollow and args[0]._base is None:
+            self.casts.append((len(self.sizes), args[0].block.number))
         run = _lazy_run(inferred, tensors) if self._lazy else None
         for position in inferred.writes:
             written = tensors[position]

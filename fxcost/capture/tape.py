@@ -1,7 +1,7 @@
 """A forward pass as a flat list of steps. Every pass reads this, whichever front end made the graph."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -123,6 +123,9 @@ class Step:
         return f"Step({self.index}, {self.name} in {self.module!r})"
 
 
+Regions = Mapping[Step, tuple[Region, ...]]
+
+
 class Argument(NamedTuple):
     """One argument of the traced call."""
 
@@ -153,6 +156,7 @@ class Tape:
     name: str
     backend: Backend
     grad: bool
+    eager: bool  # recorded from the model's own code, not from a graph
     home: torch.device  # the object that a value on the model's own device has as `device`
     evaluator: "Evaluator"
     warnings: list[str]

@@ -79,8 +79,12 @@ def written_arguments(op: OpOverload) -> list[tuple[int, str]]:
     return [(index, arg.name) for index, arg in arguments if arg.alias_info and arg.alias_info.is_write]
 
 
-def has_argument(op: OpOverload, name: str) -> bool:
-    return any(argument.name == name for argument in op._schema.arguments)
+def argument_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def result_names(op: OpOverload) -> list[str]:
+    return [result.name for result in op._schema.returns]
 
 
 def op_name(op: OpOverload) -> str:
@@ -97,6 +101,32 @@ def fx_can_print(func: Any) -> bool:
         return not name.startswith("torch") or operator.attrgetter(name.partition(".")[2])(torch) is func
     except (AttributeError, RuntimeError):
         return False
+
+
+def operator_name(op: Any) -> str | None:
+    """`op_name` for an operator, a packet of overloads or a `custom_op`; None for anything else."""
+    if isinstance(op, OpOverload):
+        return op_name(op)
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return op._qualified_op_name
+    return op._qualname if isinstance(op, torch.library.CustomOpDef) else None
+
+
+def run_backward(root: torch.Tensor, mode: TorchDispatchMode) -> None:
+    """`root.backward()` under `mode`, without the checks that import sympy."""
+    seed = torch.ones(())
+    with mode:
+        torch.autograd.Variable._execution_engine.run_backward((root,), (seed,), False, False, (), True, True)
+
+
+def size_hint(size: Any) -> int:
+    """The example's size, where a graph from `torch.compile` or `torch.export` has a symbol."""
+    return size if type(size) is int else size.node.hint
+
+
+def meta_view(storage: torch.UntypedStorage, offset: int, shape: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
+    empty = torch.empty(0, dtype=_PLAIN_DTYPES.get(dtype, dtype), device="meta")
+    return empty.set_(storage, offset, shape, stride)
 
 
 def autocast_depth() -> int:

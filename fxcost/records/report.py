@@ -1,5 +1,6 @@
 """What one step of a model costs: in all, by module and by op. Bytes and seconds throughout."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -18,6 +19,13 @@ class Cost:
         return Cost(self.macs + other.macs, self.flops + other.flops, self.time + other.time)
 
 
+def total(costs: Iterable[Cost]) -> Cost:
+    macs, flops, time = 0, 0, 0.0
+    for cost in costs:
+        macs, flops, time = macs + cost.macs, flops + cost.flops, time + cost.time
+    return Cost(macs, flops, time)
+
+
 @dataclass(frozen=True, slots=True)
 class Timing:
     """How long one node or op takes, and why."""
@@ -29,6 +37,17 @@ class Timing:
     measured: float = 0.0  # the seconds, of the three above, that come from measurements
     traffic: int = 0  # bytes read and written, all directions together
 
+    def __add__(self, other: "Timing") -> "Timing":
+        longer = max(self, other, key=lambda each: each.forward + each.backward + each.recompute)
+        return Timing(
+            self.forward + other.forward,
+            self.backward + other.backward,
+            self.recompute + other.recompute,
+            longer.bound,
+            self.measured + other.measured,
+            self.traffic + other.traffic,
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class NodeMemory:
@@ -38,6 +57,12 @@ class NodeMemory:
     saved: int = 0
     temporary: int = 0
     gradient: int = 0
+
+    def __add__(self, other: "NodeMemory") -> "NodeMemory":
+        temporary = max(self.temporary, other.temporary)
+        return NodeMemory(
+            self.output + other.output, self.saved + other.saved, temporary, self.gradient + other.gradient
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +95,14 @@ class OpRecord:
     bound: str
     measured: bool
     traffic: int
+
+
+@dataclass(frozen=True, slots=True)
+class OpTypeRecord:
+    calls: int
+    forward: Cost
+    backward: Cost
+    recompute: Cost
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,135 @@
+"""What the passes left on a graph, gathered into a `ReportRecord`."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import fx
+
+from fxcost.capture import annotations
+from fxcost.capture.tape import Step, Tape, Value
+from fxcost.costs.counting import unknown_ops
+from fxcost.costs.optimizers import optimizer_cost
+from fxcost.costs.timing import optimizer_time
+from fxcost.hardware.device import Device
+from fxcost.passes.count_flops import ForwardCounts
+from fxcost.passes.estimate_memory import MemoryEstimate
+from fxcost.records.report import Cost, DeviceSummary, Memory, ModuleRecord, OpRecord, ReportRecord, total
+
+
+def report_record(graph_module: fx.GraphModule) -> ReportRecord:
+    """For a graph on which the five costing passes have run, all for one device."""
+    forward, backward, memory, time = (
+        annotations.peek(graph_module, name)
+        for name in ("CountFlops", "BackwardCost", "EstimateMemory", "EstimateTime")
+    )
+    tape: Tape = forward.tape
+    ops = []
+    for step, timing, *costs in zip(
+        tape.steps, time.timings, forward.costs, backward.costs, backward.recompute_costs, strict=True
+    ):
+        seconds = (timing.forward, timing.backward, timing.recompute)
+        first, second, third = (Cost(cost.macs, cost.flops, each) for cost, each in zip(costs, seconds, strict=True))
+        ops.append(
+            OpRecord(
+                name=step.name,
+                op=step.op,
+                module=step.module,
+                source=str(step.source),
+                inputs=tuple(dict.fromkeys(value.producer.index for value in step.inputs if value.producer)),
+                shape=" ".join(str(value.spec) for value in step.outputs[: min(step.effect.returned, 3)]),
+                forward=first,
+                backward=second,
+                recompute=third,
+                memory=memory.liveness.by_step[step].record(),
+                bound=timing.bound,
+                measured=timing.measured > sum(seconds) / 2,
+                traffic=timing.traffic,
+            )
+        )
+    modules = _modules(tape, ops, memory)
+    root, update = modules[0], memory.liveness.optimizer
+    update_time = optimizer_time(update.traffic, update.kernels, time.device) if update.kernels else 0.0
+    step_time = root.forward.time + root.backward.time + root.recompute.time + update_time
+    autocast = next((step.mode.autocast for step in tape.steps if step.mode.autocast), None)
+    return ReportRecord(
+        model=tape.name,
+        inputs=tuple(f"{value.name}: {value.spec}" for value in tape.inputs),
+        device=_summary(time.device, forward),
+        training=tape.grad,
+        autocast=autocast and str(autocast).removeprefix("torch."),
+        optimizer=memory.optimizer and str(memory.optimizer),
+        params=root.params,
+        forward=root.forward,
+        backward=root.backward,
+        recompute=root.recompute,
+        optimizer_time=update_time,
+        step_time=step_time,
+        measured_share=sum(timing.measured for timing in time.timings) / step_time if step_time else 0.0,
+        memory=memory.memory,
+        profile=memory.liveness.ledger.profile(),
+        ops=tuple(ops),
+        modules=(dataclasses.replace(root, memory=memory.memory), *modules[1:]),
+        unknown_ops=unknown_ops(forward.calls, backward.calls),
+        warnings=tuple(tape.warnings),
+    )
+
+
+def _summary(device: Device, forward: ForwardCounts) -> DeviceSummary:
+    macs: collections.Counter[torch.dtype] = collections.Counter()
+    for call, work in (counted for calls in forward.calls for counted in calls):
+        if work and work.macs and call.inputs:
+            macs[call.inputs[0].dtype] += work.macs
+    dtype = macs.most_common(1)[0][0] if macs else torch.float32
+    return DeviceSummary(device.name, device.usable_memory, device.peak_flops(dtype), device.bandwidth)
+
+
+def _ancestors(path: str) -> Iterator[str]:
+    yield path
+    while path:
+        path = path.rpartition(".")[0]
+        yield path
+
+
+def _modules(tape: Tape, ops: Sequence[OpRecord], estimate: MemoryEstimate) -> list[ModuleRecord]:
+    steps: dict[str, list[Step]] = collections.defaultdict(list)
+    for step in tape.steps:
+        steps[step.module].append(step)
+    below: dict[str, list[Step]] = collections.defaultdict(list)
+    state: dict[str, dict[Value, None]] = collections.defaultdict(dict)
+    packed: collections.Counter[str] = collections.Counter()
+    for path, info in tape.modules.items():
+        for ancestor in _ancestors(path):
+            below[ancestor] += steps.get(path, ())
+            state[ancestor].update(dict.fromkeys((*info.params, *info.buffers)))
+            packed[ancestor] += info.packed_params
+    liveness = estimate.liveness
+    trained = {value.storage for value in liveness.trained}
+    update = {
+        spec: sum(optimizer_cost(estimate.optimizer, [spec], tape.backend.kind).state)
+        for spec in {value.spec for value in liveness.trained}
+    }
+    records = []
+    for path in _parents_first(tape.modules):
+        own = [ops[step.index] for step in below[path]]
+        figures = [liveness.by_step[step] for step in below[path]]
+        held = list({value.storage: value for value in state[path]}.values())
+        params = [value for value in held if value.storage.kind == "param"]
+        learning = [value.spec for value in params if value.storage in trained]
+        memory = Memory(
+            params=sum(value.storage.nbytes for value in params),
+            buffers=sum(value.storage.nbytes for value in held if value.storage.kind != "param"),
+            grads=sum(spec.nbytes for spec in learning),
+            optimizer=sum(update.get(spec, 0) for spec in learning),
+            saved=sum(each.saved for each in figures),
+            peak=max((max(each.forward_peak, each.backward_peak) for each in figures), default=0),
+        )
+        count = packed[path] + sum(value.spec.numel for value in params)
+        costs = [total(getattr(op, name) for op in own) for name in ("forward", "backward", "recompute")]
+        records.append(ModuleRecord(path, tape.modules[path].type, count, costs[0], costs[1], costs[2], memory))
+    return records
+
+
+def _parents_first(paths: Sequence[str] | dict[str, object]) -> list[str]:
+    return list(dict.fromkeys(ancestor for path in paths for ancestor in reversed(list(_ancestors(path)))))

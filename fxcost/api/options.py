@@ -1,0 +1,76 @@
+"""The options that `analyze` and `plan` share, checked before any work starts."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from fxcost.costs.optimizers import Optimizer, as_optimizer
+from fxcost.errors import UsageError, unknown_name
+from fxcost.hardware.catalogue import resolve_device
+from fxcost.hardware.device import Device
+
+_DTYPES = {
+    torch.float32: ("fp32", "float32", "f32", "float"),
+    torch.float16: ("fp16", "float16", "f16", "half"),
+    torch.bfloat16: ("bf16", "bfloat16"),
+    torch.float64: ("fp64", "float64", "f64", "double"),
+}
+
+
+def parse_dtype(dtype: Any) -> torch.dtype:
+    name = str(dtype).strip().lower().removeprefix("torch.")
+    for found, names in _DTYPES.items():
+        if name in names:
+            return found
+    raise unknown_name("dtype", dtype, (names[0] for names in _DTYPES.values()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    device: Device
+    backward: bool
+    autocast: torch.dtype | None
+    optimizer: Optimizer | None
+    loss_fn: Callable[..., Any] | None
+    measurements: Any
+    rules: Mapping[Any, Callable[..., Any]] | None
+    opaque: tuple[Any, ...]
+    discount_masked: bool
+
+    @classmethod
+    def checked(
+        cls,
+        *,
+        device: Any = None,
+        backward: bool = True,
+        autocast: Any = None,
+        optimizer: Any = "adamw",
+        loss_fn: Callable[..., Any] | None = None,
+        target: Any = None,
+        measurements: Any = "auto",
+        rules: Mapping[Any, Callable[..., Any]] | None = None,
+        opaque: Any = (),
+        discount_masked: bool = False,
+    ) -> "Options":
+        """`target` is checked and not kept: it is part of the batch."""
+        dtype = None if autocast is None else parse_dtype(autocast)
+        if dtype not in (None, torch.float16, torch.bfloat16):
+            raise UsageError(f"autocast is {autocast!r}. Give torch.bfloat16, torch.float16 or None.")
+        if loss_fn is not None and not callable(loss_fn):
+            raise UsageError(f"loss_fn is {loss_fn!r}. Give a function of the output and the target.")
+        if loss_fn is None and target is not None:
+            raise UsageError("A target was given without a loss_fn. Give both, or pass the labels to the model.")
+        chosen = as_optimizer(optimizer)
+        return cls(
+            resolve_device(device),
+            bool(backward),
+            dtype,
+            chosen if backward else None,
+            loss_fn,
+            measurements,
+            rules,
+            tuple(opaque) if isinstance(opaque, list | tuple | set | frozenset) else (opaque,),
+            bool(discount_masked),
+        )

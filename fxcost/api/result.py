@@ -1,0 +1,29 @@
+"""What a report and a plan have in common: they are saved, printed, and shown in a notebook."""
+
+from typing import Any
+
+from fxcost.records.files import PathLike
+
+
+class Result:
+    _record: Any
+
+    def save(self, path: PathLike) -> None:
+        """Write a file whose suffix picks the format. `fxcost.load` reads `.json` back.
+
+        The others are `.html`, `.md`, `.csv`, `.dot`, `.svg`, `.png`, `.explorer.json` (Model Explorer) and,
+        for a plan, `.trace.json` (Perfetto).
+        """
+        from fxcost.render.formats import save
+
+        save(self._record, path)
+
+    def __str__(self) -> str:
+        from fxcost.render.terminal import as_text
+
+        return as_text(self._record)
+
+    def _repr_html_(self) -> str:
+        from fxcost.render.html import notebook_frame
+
+        return notebook_frame(self._record)

@@ -1,0 +1,75 @@
+"""`fxcost COMMAND`. Nothing heavy is imported until a command runs."""
+
+import argparse
+import importlib.util
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import fxcost
+from fxcost.errors import FxcostError, FxcostWarning
+from fxcost.render.text import printable
+
+_COMMANDS = {
+    "analyze": "count a model's FLOPs, memory and time",
+    "plan": "cut a model into pipeline stages",
+    "verify": "run a plan on local processes, and compare it with the prediction",
+    "show": "print or convert a saved report or plan",
+    "devices": "list the device catalogue",
+    "calibrate": "measure this machine, and write a device file",
+    "measure": "time a model's hot ops on this machine",
+}
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="fxcost",
+        description="What a PyTorch model costs to train, and how to spread it over devices.",
+        allow_abbrev=False,
+    )
+    top.add_argument("--version", action="version", version=f"fxcost {fxcost.__version__}")
+    top.add_argument("--debug", action="store_true", help="show the traceback of an error")
+    commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        if not importlib.util.find_spec(f"fxcost.cli.{name}"):
+            continue
+        module = importlib.import_module(f"fxcost.cli.{name}")
+        # An abbreviated flag that works today would break when a later one shares its start.
+        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False)
+        module.add_arguments(command)
+        command.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help="show tracebacks")
+        command.set_defaults(run=module.run)
+    return top
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parser().parse_args(argv)
+    with warnings.catch_warnings():
+        if not args.debug:
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("once", FxcostWarning)
+            warnings.showwarning = _show_warning
+        try:
+            return args.run(args) or 0
+        except BrokenPipeError:  # the reader, such as `head`, has what it wants
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
+        except (Exception, KeyboardInterrupt) as error:
+            if args.debug:
+                raise
+            if isinstance(error, KeyboardInterrupt):
+                _say("interrupted")
+                return 130
+            unexpected = f"{type(error).__name__}: {error}. Run again with --debug to see where."
+            _say(f"error: {error if isinstance(error, FxcostError) else unexpected}")
+            return 1
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    _say(f"warning: {message}")
+
+
+def _say(message: str) -> None:
+    print("fxcost: " + "\n".join(map(printable, message.splitlines())), file=sys.stderr)

@@ -1,0 +1,83 @@
+"""The flags that several commands share."""
+
+import argparse
+import sys
+from typing import Any
+
+from fxcost.records import codec
+from fxcost.records.files import check_writable
+from fxcost.records.limits import whole_number
+
+_MODEL = (
+    "a preset (llama-3-8b, llama-3-70b, llama-3-405b, mixtral-8x7b, gpt2, bert-base, t5-small), a torchvision or "
+    "timm name, a Hugging Face name or config.json, file.py:factory or package.module:factory"
+)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    parser.add_argument("--batch", type=int, metavar="N", help="samples in one step")
+    parser.add_argument("--seq", type=int, metavar="N", help="tokens in a sample (default: the model's own)")
+    parser.add_argument("--input", metavar="SHAPE", help="the shape of one sample, as in 3x224x224")
+    parser.add_argument("--dtype", help="of the weights: fp32, bf16 or fp16 (default: the model's own)")
+    parser.add_argument("--autocast", metavar="DTYPE", help="run under autocast to bf16 or fp16")
+    parser.add_argument("--device", help="a name from `fxcost devices`, or a device file (default: this machine)")
+    parser.add_argument("--trust-remote-code", action="store_true", help="let a Hugging Face model run its own code")
+
+
+def add_costing_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--optimizer", default="adamw", help="adamw (default), adam, sgd, sgd-momentum, adafactor, none"
+    )
+    parser.add_argument("--master-weights", action="store_true", help="keep fp32 copies of 16-bit weights")
+    parser.add_argument("--measurements", default="auto", metavar="FILE", help="from `fxcost measure`, or none")
+
+
+def costing_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Keywords for `analyze` and `plan`."""
+    from fxcost.costs.optimizers import Optimizer
+
+    name = args.optimizer
+    return {
+        "autocast": args.autocast,
+        "optimizer": None if name.lower() == "none" else Optimizer(name, master_weights=args.master_weights),
+        "measurements": None if args.measurements.lower() == "none" else args.measurements,
+    }
+
+
+def add_output_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o",
+        "--output",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="also save as .json, .html, .md, .csv, .dot, .svg, .png, .explorer.json or .trace.json; may be repeated",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    parser.add_argument("--depth", type=int, metavar="N", help="levels of modules to show")
+    parser.add_argument("--top", type=int, default=5, metavar="N", help="kinds of op to show (default: 5)")
+
+
+def check_outputs(args: argparse.Namespace) -> None:
+    """Refuse now what could not be shown or written after the work."""
+    from fxcost.render.formats import check_format
+
+    whole_number("--top", args.top)
+    if args.depth is not None:
+        whole_number("--depth", args.depth)
+    for path in args.output:
+        check_format(path, plan=args.command != "analyze")
+        check_writable(path)
+
+
+def emit(result: Any, args: argparse.Namespace) -> None:
+    """Save a report or a plan, then print it."""
+    from fxcost.render.terminal import print_result
+
+    for path in args.output:
+        result.save(path)
+    if args.json:
+        sys.stdout.write(codec.dumps(result._record))
+    else:
+        print_result(result._record, depth=args.depth, top=args.top)

@@ -1,0 +1,253 @@
+"""What a report or a plan says, as facts and tables of text. The terminal, Markdown and the page all show these."""
+
+import collections
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fxcost.records.plan import Alternative, PlanRecord
+from fxcost.records.report import MEMORY_CATEGORIES, OpRecord, ReportRecord
+from fxcost.records.units import format_bytes, format_count, format_seconds
+from fxcost.render.outline import outline, rows
+
+Record = ReportRecord | PlanRecord
+_SPLITS = {"blocks": "equal blocks", "params": "equal parameters", "whole-blocks": "best whole blocks"}
+
+
+class Table(NamedTuple):
+    title: str
+    columns: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    text_columns: tuple[int, ...] = (0,)  # the rest are figures
+
+
+def report_of(record: Record) -> ReportRecord:
+    return record.report if isinstance(record, PlanRecord) else record
+
+
+def title(record: Record) -> str:
+    report = report_of(record)
+    if isinstance(record, PlanRecord):
+        counts = collections.Counter(rank.device.name for rank in record.ranks)
+        devices = " + ".join(f"{count * record.data_parallel} × {name}" for name, count in counts.items())
+        return f"{report.model} on {devices}"
+    return f"{report.model} on {report.device.name}"
+
+
+def subtitle(record: Record) -> str:
+    report = report_of(record)
+    parts = ["training" if report.training else "inference", *report.inputs[:3]]
+    if isinstance(record, PlanRecord):
+        parts[0] = f"batch {record.batch_size}, each micro-batch"
+    parts += [f"{report.autocast} autocast"] if report.autocast else []
+    return ", ".join(parts + ([report.optimizer] if report.optimizer else []))
+
+
+def notes(record: Record) -> list[str]:
+    report = report_of(record)
+    unknown = [f"Unknown op, left out of the counts: {name} ×{calls}" for name, calls in report.unknown_ops.items()]
+    return [*unknown, *report.warnings, *(record.warnings if isinstance(record, PlanRecord) else ())]
+
+
+def facts(record: Record) -> list[tuple[str, str, str]]:
+    """The answer first: each a name, a figure and a remark."""
+    return _plan_facts(record) if isinstance(record, PlanRecord) else _report_facts(record)
+
+
+def _report_facts(report: ReportRecord) -> list[tuple[str, str, str]]:
+    found = [("Parameters", format_count(report.params), f"{report.params:,}, {format_bytes(report.memory.params)}")]
+    for name, cost in (("Forward", report.forward), ("Backward", report.backward), ("Recompute", report.recompute)):
+        if cost.flops or name == "Forward":
+            remark = f"{_quantity(cost.macs, 'MACs')}, {format_seconds(cost.time)}"
+            found.append((name, _quantity(cost.flops, "FLOPs"), remark))
+    update = f"optimizer {format_seconds(report.optimizer_time)}, " if report.optimizer_time else ""
+    found.append(("Step time", format_seconds(report.step_time), f"{update}{report.measured_share:.0%} measured"))
+    found.append(("Peak memory", format_bytes(report.memory.peak), _fit(report.memory.peak, report.device.memory)))
+    if report.training:
+        found.append(("Saved", format_bytes(report.memory.saved), "held for backward"))
+    if report.memory.overhead:
+        found.append(("Overhead", format_bytes(report.memory.overhead), "allowed for context and workspaces"))
+    return found
+
+
+def _plan_facts(plan: PlanRecord) -> list[tuple[str, str, str]]:
+    fullest = max(plan.ranks, key=lambda rank: rank.memory.peak / rank.limit)
+    replicas = f", {plan.data_parallel} replicas" if plan.data_parallel > 1 else ""
+    return [
+        ("Schedule", plan.schedule, f"{plan.microbatches} micro-batches of {plan.microbatch_size}{replicas}"),
+        ("Step time", format_seconds(plan.step_time), f"{plan.measured_share:.0%} measured"),
+        ("Bubble", f"{plan.bubble:.1%}", "of a rank's time is idle"),
+        ("MFU", f"{plan.mfu:.1%}", f"{plan.throughput:,.1f} samples/s"),
+        ("Peak memory", format_bytes(fullest.memory.peak), _fit(fullest.memory.peak, fullest.limit)),
+    ]
+
+
+def _quantity(count: int, unit: str) -> str:
+    text = format_count(count)
+    return f"{text} {unit}" if text[-1].isdigit() else text + unit
+
+
+def _fit(peak: int, limit: int) -> str:
+    return f"{'fits in' if peak <= limit else 'DOES NOT FIT in'} {format_bytes(limit)}"
+
+
+def tables(record: Record, depth: int | None = None, top: int = 5) -> list[Table]:
+    if isinstance(record, PlanRecord):
+        found = [stage_table(record), rank_table(record), alternatives_table(record)]
+        found += [module_table(record.report, depth)] if depth else []
+    else:
+        found = [module_table(record, depth), op_table(record, top), peak_table(record)]
+    return [table for table in found if table.rows]
+
+
+def module_table(report: ReportRecord, depth: int | None) -> Table:
+    root = outline(report)
+    body = [
+        (
+            "  " * level + (row.label if row is not root else "total"),
+            format_count(row.params),
+            format_count(row.cost("forward").flops),
+            format_count(row.cost("backward").flops),
+            format_bytes(row.saved),
+            format_seconds(row.time),
+        )
+        for level, row in [*rows(root, depth), (0, root)]
+    ]
+    columns = ("Module", "Params", "Fwd FLOPs", "Bwd FLOPs", "Saved", "Time")
+    return Table("Modules (below a folded row: one of its members)", columns, body)
+
+
+def op_time(op: OpRecord) -> float:
+    return op.forward.time + op.backward.time + op.recompute.time
+
+
+def op_table(report: ReportRecord, top: int) -> Table:
+    groups = collections.defaultdict(list)
+    for op in report.ops:
+        groups[op.op].append(op)
+    whole = sum(map(op_time, report.ops)) or 1.0
+    ranked = sorted(groups.values(), key=lambda ops: -sum(map(op_time, ops)))
+    body = [
+        (
+            ops[0].op,
+            f"{len(ops):,}",
+            format_count(sum(op.forward.flops + op.backward.flops for op in ops)),
+            format_seconds(sum(map(op_time, ops))),
+            f"{sum(map(op_time, ops)) / whole:.0%}",
+            max(ops, key=op_time).bound,
+        )
+        for ops in ranked[:top]
+    ]
+    return Table("Hot ops", ("Op", "Calls", "FLOPs", "Time", "Share", "Bound"), body, (0, 5))
+
+
+def peak_place(report: ReportRecord) -> str:
+    point = report.profile.points[report.profile.peak]
+    if point.op < 0:
+        return "the optimizer step" if point.phase == "optimizer" else "the start"
+    op = report.ops[point.op]
+    return f"the {point.phase} of {op.name}" + (f" in {op.module}" if op.module else "")
+
+
+def peak_table(report: ReportRecord) -> Table:
+    point, largest = report.profile.points[report.profile.peak], {}
+    for tensor in reversed(report.profile.largest):
+        largest[tensor.category] = f"{format_bytes(tensor.bytes)}, {tensor.label}"
+    pairs = zip(MEMORY_CATEGORIES, point.bytes, strict=True)
+    body = [(name, format_bytes(size), largest.get(name, "")) for name, size in pairs if size]
+    return Table(f"Memory at the peak, in {peak_place(report)}", ("Category", "Bytes", "Largest"), body, (0, 2))
+
+
+def layer_range(modules: Sequence[str]) -> str:
+    """Names with numbered runs joined, as in `layers.4…7`."""
+
+    def stem(name: str) -> str:
+        parent, _, leaf = name.rpartition(".")
+        return parent if leaf.isdecimal() else name + "\0"
+
+    runs = [list(run) for _, run in itertools.groupby(modules, stem)]
+    return ", ".join(run[0] + (f"…{run[-1].rpartition('.')[2]}" if len(run) > 1 else "") for run in runs)
+
+
+def stage_layers(plan: PlanRecord) -> list[str]:
+    """The blocks and other outermost modules that each stage has work in. `*` marks one shared with a neighbour."""
+    blocks = set(plan.blocks)
+    parents = {name.rsplit(".", cut)[0] for name in blocks for cut in range(1, name.count(".") + 1)}
+
+    def layer(module: str) -> str:
+        names = itertools.accumulate(module.split("."), "{}.{}".format)
+        return next((name for name in names if name not in parents), "")
+
+    found: list[dict[str, None]] = [{} for _ in plan.stages]
+    for op, stage in zip(plan.report.ops, plan.op_stages(), strict=True):
+        if op_time(op) and (name := layer(op.module)):
+            found[stage][name] = None
+    holders = collections.Counter(name for names in found for name in names)
+    outer = max(
+        (name + "." for name in parents if all(b.startswith(name + ".") and "." in b[len(name) + 1 :] for b in blocks)),
+        key=len,
+        default="",
+    )
+
+    def describe(names: dict[str, None]) -> str:
+        first, last = (holders[name] > 1 for name in (next(iter(names)), next(reversed(names))))
+        text = layer_range([name.removeprefix(outer) for name in names])
+        return "*" * first + text + "*" * (last and (len(names) > 1 or not first))
+
+    return [describe(names) if names else stage.cut for names, stage in zip(found, plan.stages, strict=True)]
+
+
+def stage_table(plan: PlanRecord) -> Table:
+    body = [
+        (
+            str(index),
+            str(stage.rank),
+            layers,
+            format_count(stage.params),
+            format_seconds(stage.time) + "†" * bool(stage.recompute),
+            format_bytes(stage.saved),
+        )
+        for index, (stage, layers) in enumerate(zip(plan.stages, stage_layers(plan), strict=True))
+    ]
+    legend = "; * cut inside" * any("*" in row[2] for row in body) + "; † recomputes" * any(
+        "†" in row[4] for row in body
+    )
+    columns = ("Stage", "Rank", "Layers", "Params", "Time", "Saved")
+    if len(plan.stages) > len(plan.ranks):
+        return Table(f"Stages (one micro-batch{legend})", columns, body, (2,))
+    body = [(*row[1:], format_bytes(plan.ranks[int(row[1])].memory.peak)) for row in body]
+    return Table(f"Stages (one micro-batch{legend})", (*columns[1:], "Peak"), body, (1,))
+
+
+def rank_table(plan: PlanRecord) -> Table:
+    """Only for ranks that hold several stages: otherwise the table of stages has their peaks."""
+    body = [
+        (
+            str(index),
+            *map(format_bytes, (rank.memory.params, rank.memory.grads + rank.memory.optimizer, rank.memory.saved)),
+            *map(format_bytes, (rank.memory.peak, rank.limit)),
+        )
+        for index, rank in enumerate(plan.ranks)
+    ]
+    columns = ("Rank", "Weights", "Grads + state", "In flight", "Peak", "Limit")
+    return Table("Ranks", columns, body if len(plan.stages) > len(plan.ranks) else [], ())
+
+
+def alternative_name(other: Alternative) -> str:
+    return _SPLITS.get(other.split, "runner-up")
+
+
+def alternatives_table(plan: PlanRecord) -> Table:
+    body = [
+        (
+            alternative_name(other),
+            other.schedule,
+            f"{other.ranks}×{other.data_parallel}",
+            str(other.microbatches),
+            format_seconds(other.step_time),
+            f"{other.step_time / plan.step_time:.2f}×",
+            format_bytes(other.peak) if other.fits else "too large",
+        )
+        for other in (*plan.baselines, *plan.runners_up)
+    ]
+    return Table("Alternatives", ("Plan", "Schedule", "Ranks", "Micro", "Step", "Slower", "Peak"), body, (0, 1))

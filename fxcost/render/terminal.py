@@ -1,0 +1,100 @@
+"""Reports and plans in 80 columns."""
+
+import io
+import sys
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from fxcost.records.plan import PlanRecord
+from fxcost.records.report import ReportRecord
+from fxcost.render import tables
+from fxcost.render.text import printable
+
+_WIDTH = 80
+_MOST_RANKS_DRAWN = 16
+_STYLES = {"F": "blue", "B": "green", "I": "green", "W": "yellow", "·": "dim"}
+
+
+def print_result(record: tables.Record, depth: int | None = None, top: int = 5) -> None:
+    _write(_console(), record, depth, top)
+
+
+def print_flops(report: ReportRecord) -> None:
+    table = tables.module_table(report, depth=4)
+    _console().print(_rich(table._replace(columns=table.columns[:4], rows=[row[:4] for row in table.rows])))
+
+
+def as_text(record: tables.Record) -> str:
+    text = io.StringIO()
+    _write(Console(file=text, width=_WIDTH, color_system=None, force_jupyter=False), record, None, 5)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _console() -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="replace")  # a terminal that is not UTF-8 gets "?" in place of a crash
+    console = Console(highlight=False)
+    return console if console.width <= _WIDTH else Console(highlight=False, width=_WIDTH)
+
+
+def _write(console: Console, record: tables.Record, depth: int | None, top: int) -> None:
+    console.print(Text(printable(tables.title(record)), "bold"))
+    console.print(Text(printable(tables.subtitle(record)), "dim"))
+    for note in tables.notes(record):
+        console.print(Text(f"! {printable(note)}", "yellow"))
+    found = tables.tables(record, depth, top)
+    if isinstance(record, PlanRecord):  # a long list of stages would push the answer off the screen, so it ends on it
+        for table in found:
+            console.print("", _rich(table))
+        _timeline(console, record)
+        _facts(console, record)
+        console.print("", Text(printable(record.explanation)), sep="\n")
+    else:
+        _facts(console, record)
+        for table in found:
+            console.print("", _rich(table))
+
+
+def _facts(console: Console, record: tables.Record) -> None:
+    console.print()
+    for name, figure, remark in tables.facts(record):
+        console.print(
+            Text.assemble(f"{name:<12}", (f"{figure:>15}", "bold"), "  ", (remark, "red" if "NOT" in remark else "dim"))
+        )
+
+
+def _rich(table: tables.Table) -> RichTable:
+    heading = Text(printable(table.title), "bold")
+    rich = RichTable(
+        title=heading,
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        expand=True,
+        collapse_padding=True,
+    )
+    for index, name in enumerate(table.columns):
+        if index in table.text_columns:
+            rich.add_column(name, overflow="fold")
+        else:
+            rich.add_column(name, justify="right", no_wrap=True)
+    for row in table.rows:
+        rich.add_row(*(Text(printable(cell)) for cell in row))
+    return rich
+
+
+def _timeline(console: Console, plan: PlanRecord) -> None:
+    """What each rank is doing at evenly spaced moments."""
+    console.print()
+    console.print(Text("Timeline (F forward, B backward, I and W its input and weight parts, · idle)", "bold"))
+    cells = console.width - 5
+    for rank in range(0, len(plan.ranks), -(-len(plan.ranks) // _MOST_RANKS_DRAWN)):
+        line = ["·"] * cells
+        for action in plan.actions(rank):
+            first, last = (min(cells, round(cells * moment / plan.step_time)) for moment in (action.start, action.end))
+            line[first:last] = action.kind * (last - first)
+        console.print(Text.assemble(f"{rank:>4} ", *((cell, _STYLES[cell]) for cell in line)))

@@ -1,0 +1,49 @@
+"""`CountFlops`: the MACs and FLOPs of the forward pass."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import fx
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
+
+from fxcost.capture import annotations
+from fxcost.capture.tape import Tape
+from fxcost.costs.counting import Calls, Counter, unknown_ops, warn_of_unknown
+from fxcost.records.report import Cost
+
+
+class ForwardCounts(NamedTuple):
+    """Each tuple has an entry for each step of `tape`."""
+
+    tape: Tape
+    counter: Counter
+    calls: tuple[Calls, ...]
+    costs: tuple[Cost, ...]
+
+
+class CountFlops(PassBase):
+    """Sets `node.meta["forward"]` to a record with `macs` and `flops`, and warns of unknown ops.
+
+    `rules` maps ops to formulas, as `fxcost.register_rule` describes. `discount_masked` leaves out the
+    query-key pairs that an attention's mask removes.
+    """
+
+    def __init__(self, *, rules: Mapping[Any, Callable[..., Any]] | None = None, discount_masked: bool = False) -> None:
+        self._rules, self._discount_masked = rules, discount_masked
+
+    def requires(self, graph_module: fx.GraphModule) -> None:
+        annotations.require(graph_module, self, "ShapeProp")
+
+    def call(self, graph_module: fx.GraphModule) -> PassResult:
+        tape = annotations.peek(graph_module, "ShapeProp")
+        counts = count_forward(tape, Counter(self._rules, self._discount_masked))
+        annotations.put(graph_module, "CountFlops", counts)
+        annotations.label_nodes(graph_module, "forward", zip(tape.steps, counts.costs, strict=True), Cost())
+        warn_of_unknown(unknown_ops(counts.calls))
+        return PassResult(graph_module, False)
+
+
+def count_forward(tape: Tape, counter: Counter) -> ForwardCounts:
+    calls = tuple(map(counter.forward, tape.steps))
+    costs = tuple(counter.cost(tape, step, each) for step, each in zip(tape.steps, calls, strict=True))
+    return ForwardCounts(tape, counter, calls, costs)

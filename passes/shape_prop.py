@@ -1,0 +1,76 @@
+"""`ShapeProp`: the layout of every tensor in a graph, without running a kernel."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
+
+from fxcost.capture import annotations, torch_internals
+from fxcost.capture.signatures import Backend
+from fxcost.capture.tape import Storage, Tape, Value
+from fxcost.capture.tracing import tape_of
+from fxcost.hardware.catalogue import resolve_device
+from fxcost.hardware.device import Device
+
+
+class ShapeProp(PassBase):
+    """Sets `node.meta["val"]` to meta tensors with the real shapes, strides, dtypes and aliasing.
+
+    `args` and `kwargs` are an example input, real or meta. They may be left out for a graph that has one
+    already: from `fxcost.trace`, `torch.export`, `make_fx`, `torch.compile`, or an earlier run of this pass.
+    `device` decides which kernels the graph is taken to use. A `val` that another front end set stays,
+    unless a new example is given.
+    """
+
+    def __init__(self, args: Any = None, kwargs: Mapping[str, Any] | None = None, *, device: Any = None) -> None:
+        self._args, self._kwargs = args, kwargs
+        self._backend = None if device is None else backend_of(resolve_device(device))
+
+    def requires(self, graph_module: fx.GraphModule) -> None:
+        annotations.check_graph(graph_module, self)
+
+    def call(self, graph_module: fx.GraphModule) -> PassResult:
+        tape = tape_of(graph_module, self._args, self._kwargs, self._backend)
+        own = {"trace": tape} if tape is annotations.peek(graph_module, "trace") else {}
+        annotations.start(graph_module, {"example": tape, "ShapeProp": tape, **own})
+        storages: dict[Storage, torch.UntypedStorage] = {}
+        with torch_internals.clean_slate():
+            for node in graph_module.graph.nodes:
+                result, old = tape.results.get(node.name), node.meta.get("val")
+                if result is None or node.op == "output":
+                    continue
+                new = (
+                    _meta(result, storages) if isinstance(result, Value) else tuple(_meta(v, storages) for v in result)
+                )
+                if not _is_foreign_twin(old, new):
+                    node.meta["val"] = new
+        return PassResult(graph_module, False)
+
+
+def backend_of(device: Device) -> Backend:
+    return Backend(device.kind, device.capability)
+
+
+def tape_for(graph_module: fx.GraphModule, device: Device) -> Tape:
+    """`ShapeProp`'s tape, or a new one where `device` would use other kernels."""
+    tape: Tape = annotations.peek(graph_module, "ShapeProp")
+    return tape if tape.backend == backend_of(device) else tape_of(graph_module, backend=backend_of(device))
+
+
+def _meta(value: Value, storages: dict[Storage, torch.UntypedStorage]) -> torch.Tensor:
+    if value.storage not in storages:
+        storages[value.storage] = torch.UntypedStorage(value.storage.nbytes, device="meta")
+    shape, stride, dtype = value.spec
+    tensor = torch_internals.meta_view(storages[value.storage], value.offset, shape, stride, dtype)
+    return tensor.requires_grad_() if value.requires_grad else tensor
+
+
+def _is_foreign_twin(old: Any, new: Any) -> bool:
+    """Other tools need their own fake tensors back, with their symbolic sizes."""
+    if isinstance(old, tuple | list) and isinstance(new, tuple):
+        return len(old) == len(new) and all(map(_is_foreign_twin, old, new))
+    if not (isinstance(old, torch_internals.FakeTensor) and isinstance(new, torch.Tensor)):
+        return False
+    return old.dtype == new.dtype and tuple(map(torch_internals.size_hint, old.shape)) == new.shape
