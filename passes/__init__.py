@@ -4,6 +4,8 @@ from fxcost.passes.backward_cost import BackwardCost
 from fxcost.passes.count_flops import CountFlops
 from fxcost.passes.estimate_memory import EstimateMemory
 from fxcost.passes.estimate_time import EstimateTime
+from fxcost.passes.fuse_contractions import FuseContractions
+from fxcost.passes.measure_hot_ops import MeasureHotOps
 from fxcost.passes.shape_prop import ShapeProp
 
 __all__ = [
@@ -11,5 +13,7 @@ __all__ = [
     "CountFlops",
     "EstimateMemory",
     "EstimateTime",
+    "FuseContractions",
+    "MeasureHotOps",
     "ShapeProp",
 ]

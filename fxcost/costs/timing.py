@@ -1,17 +1,15 @@
 """The analytic time of one ATen call: its load on the device, scaled by the device's factors."""
 
 import functools
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from fxcost.capture.specs import OpCall
 from fxcost.costs.timing_contractions import attention_load, convolution_load, matmul_load, recurrent_load
 from fxcost.costs.timing_load import Load, combine
 from fxcost.costs.timing_streams import family_of, stream_load
+from fxcost.costs.work import Work
 from fxcost.hardware.device import Device
 from fxcost.hardware.factors import fitted
-
-if TYPE_CHECKING:
-    from fxcost.costs.work import Work
 
 _CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "recurrent_backward")
@@ -25,7 +23,7 @@ class OpTime(NamedTuple):
     traffic: int  # bytes read and written
 
 
-def op_time(call: OpCall, work: "Work | None", device: Device) -> OpTime:
+def op_time(call: OpCall, work: Work | None, device: Device) -> OpTime:
     """How long `call` takes on `device`. An unknown op, whose `work` is None, is charged for its bytes."""
     load = op_load(call, work, device)
     return OpTime(0.0, "", 0) if load is None else load_time(load, device)
@@ -33,11 +31,20 @@ def op_time(call: OpCall, work: "Work | None", device: Device) -> OpTime:
 
 def optimizer_time(nbytes_moved: int, kernels: int, device: Device) -> float:
     """The seconds of an optimizer step that reads and writes `nbytes_moved` in `kernels` kernels."""
-    load = Load({}, {"optimizer": nbytes_moved / device.bandwidth}, nbytes_moved, kernels)
-    return load_time(load, device).seconds
+    return load_time(optimizer_load(nbytes_moved, kernels, device), device).seconds
 
 
-def op_load(call: OpCall, work: "Work | None", device: Device) -> Load | None:
+def optimizer_load(nbytes_moved: int, kernels: int, device: Device) -> Load:
+    return Load(
+        {},
+        {"optimizer": nbytes_moved / device.bandwidth},
+        nbytes_moved,
+        kernels,
+        launches=kernels * (device.kind == "cuda"),
+    )
+
+
+def op_load(call: OpCall, work: Work | None, device: Device) -> Load | None:
     """What `call` asks of `device`, or None if it runs no kernel."""
     if family_of(call.op) == "free":
         return None
@@ -50,6 +57,8 @@ def op_load(call: OpCall, work: "Work | None", device: Device) -> Load | None:
         load = (recurrent_load if name.removesuffix("_cell") in _RECURRENT else matmul_load)(call, work.macs, device)
     else:
         load = stream_load(call, device)
+        if work and call.op.namespace != "aten" and call.inputs:  # all that is known of a user's op is its FLOPs
+            load = load._replace(arithmetic={"matmul": work.flops / device.peak_flops(call.inputs[0].dtype)})
     if device.kind == "cpu" and not call.op._schema.is_mutable:
         mapped = sum(spec.nbytes for spec in call.results if spec.nbytes >= _MAPPED_BYTES)
         load = load._replace(serial={**load.serial, "allocation": mapped / device.bandwidth})
@@ -62,7 +71,7 @@ def load_time(load: Load, device: Device) -> OpTime:
         sum(factors[name] * seconds for name, seconds in part.items())
         for part in (load.arithmetic, load.memory, load.serial)
     )
-    latency, launch = load.kernels * factors["latency"], load.kernels * factors["launch"]
+    latency, launch = load.kernels * factors["latency"], load.launches * factors["launch"]
     parts = {"compute": arithmetic, "memory": memory + serial, "launch": max(latency, launch)}
     seconds = combine(device.kind, arithmetic, memory, serial, latency, launch)
     return OpTime(seconds, max(parts, key=parts.__getitem__), load.traffic)

@@ -76,18 +76,20 @@ def convolution_load(call: OpCall, device: Device) -> Load:
         image, output, forward, input_gradient = output, image, input_gradient, forward
     outer, inner, taps = weight.shape[0] // groups, weight.shape[1], math.prod(weight.shape[2:])
     positions = output.numel // max(weight.shape[0], 1)
-    last = channels_last(image) or channels_last(weight)
+    last = channels_last(image) or (taps > 1 and channels_last(weight))
     traffic = passes * (image.nbytes + weight.nbytes + output.nbytes)
     streaming = traffic / device.bandwidth
     serial = {"reduction": output.nbytes / device.bandwidth} if mask and mask[2] else {}
     if call.arg("bias") is not None and device.kind == "cuda":  # cuDNN's result takes its bias in a second kernel
         serial["strided"] = 2 * call.results[0].nbytes / device.bandwidth
-    memory = {"convolution_memory": streaming}
     if inner == 1 and groups > 1:
         factor = "depthwise" + "_backward" * (mask is not None) + "_last" * last
+        memory = {"depthwise_memory" + "_last" * last: streaming}
         arithmetic = {factor: passes * 2 * output.numel * taps / device.peak_flops("fp32")}
         return Load(arithmetic, memory, traffic, passes + len(serial), serial)
     precision = "tf32" if weight.dtype == torch.float32 else weight.dtype  # cuDNN's default
+    if groups == 1 and any(n > 4 and n * weight.dtype.itemsize % 16 for n in (outer, inner)):
+        serial["padding"] = 2 * streaming
     if device.kind == "cuda":
         outer, inner = round_up(outer, 8), round_up(inner, 8 if inner > 4 else 4)
     products = (
@@ -97,7 +99,8 @@ def convolution_load(call: OpCall, device: Device) -> Load:
     )
     arithmetic = {"convolution" if groups == 1 else "grouped": sum(products), "weight_gradient": products[2]}
     if not last:
-        serial["layout"] = 2 * streaming
+        serial["layout" if taps > 1 else "layout_1x1"] = 2 * streaming
+    memory = {"convolution_memory": streaming}
     return Load(arithmetic, memory, traffic, passes + len(serial), serial)
 
 

@@ -31,7 +31,13 @@ class Samples:
         entries, calls, owners = [], [], []
         for owner, sample in enumerate(samples):
             for load, count in sample.loads:
-                parts = (load.arithmetic, load.memory, load.serial, {"latency": load.kernels}, {"launch": load.kernels})
+                parts = (
+                    load.arithmetic,
+                    load.memory,
+                    load.serial,
+                    {"latency": load.kernels},
+                    {"launch": load.launches},
+                )
                 entries += [
                     (len(calls), part, _COLUMNS[name], amount)
                     for part, terms in enumerate(parts)
@@ -47,20 +53,30 @@ class Samples:
     def predict(self, factors: Mapping[str, float]) -> np.ndarray:
         return self._evaluate(np.array([factors[name] for name in FACTORS]))[0]
 
-    def fit(self, prior: Mapping[str, float], pull: float, chosen: np.ndarray | None = None) -> dict[str, float]:
+    def fit(
+        self,
+        prior: Mapping[str, float],
+        pull: float,
+        chosen: np.ndarray | None = None,
+        floors: Mapping[str, float] | None = None,
+    ) -> dict[str, float]:
         """The factors with the least error in log time on the `chosen` samples, by Gauss-Newton steps.
 
         `pull` draws each factor toward `prior`, so that one of which the samples say little stays there.
+        None goes below its entry in `floors`.
         """
         start = np.array([prior[name] for name in FACTORS])
         weights = self.weights * (1 if chosen is None else chosen)
         shift, identity = np.zeros(len(start)), np.eye(len(start))
+        lowest = np.array([np.log(floors[n] / prior[n]) if floors and n in floors else -np.inf for n in FACTORS])
         for _ in range(_ROUNDS):
             predicted, slopes = self._evaluate(start * np.exp(shift))
             errors = np.log(predicted / self.seconds)
             weighted = slopes.T * (weights / np.maximum(np.abs(errors), _OUTLIER))
-            step = np.linalg.solve(weighted @ slopes + pull * identity, weighted @ errors + pull * shift)
-            shift -= np.clip(step, -0.5, 0.5)
+            gradient = weighted @ errors + pull * shift
+            free = (shift > lowest) | (gradient < 0)
+            step = np.linalg.solve((weighted @ slopes) * np.outer(free, free) + pull * identity, gradient * free)
+            shift = np.maximum(shift - np.clip(step, -0.5, 0.5), lowest)
             if np.abs(step).max() < 2e-3:
                 break
         return {name: float(f"{value:.3g}") for name, value in zip(FACTORS, start * np.exp(shift), strict=True)}

@@ -15,6 +15,7 @@ class Load(NamedTuple):
     traffic: int  # bytes read and written
     kernels: int = 1
     serial: Mapping[str, float] = {}  # work in passes of its own, which overlaps with nothing
+    launches: int = 1  # calls from Python
 
 
 def combine(kind: str, arithmetic: Any, memory: Any, serial: Any, latency: Any, launch: Any) -> Any:

@@ -1,6 +1,7 @@
 """The load of ops that stream through memory: everything but contractions."""
 
 import functools
+import math
 import re
 
 import torch
@@ -22,6 +23,7 @@ _FAMILIES = (
     ("gradient_fill", r"nll_loss\w*_backward"),
     ("random", r"native_dropout|(bernoulli|uniform|normal|exponential|random)_?|rand\w*|multinomial"),
     ("reduction", r"(nan)?sum|mean|prod|a?(max|min)|arg(max|min)|any|all|(var|std)\w*|\w*norm|logsumexp|cum\w+"),
+    ("reduction", r"reduce|sum_of_squares"),
     ("sort", r"sort|topk|kthvalue|\w*median|_?unique\w*|_fft\w*"),
     ("copy", r"cat|stack|constant_pad_nd|roll|flip|repeat|(slice|select)_(backward|scatter)"),
     (
@@ -50,7 +52,7 @@ def stream_load(call: OpCall, device: Device) -> Load:
     read = sum(map(stored_bytes, inputs[1:] if name == "copy_" else inputs))
     elements = max((spec.numel for spec in inputs + results), default=0)
     largest = max(inputs + results, key=stored_bytes, default=None)
-    arithmetic = {}
+    arithmetic: dict[str, float] = {}
     if family in ("fill", "gradient_fill"):
         family, read = "pointwise", 0
     elif family == "gather":
@@ -67,6 +69,8 @@ def stream_load(call: OpCall, device: Device) -> Load:
         family += "_last" * bool(largest and channels_last(largest))
     elif family == "pooling":
         family += "_last" * bool(largest and channels_last(largest))
+        if device.kind == "cuda" and family == "pooling" and re.fullmatch(r"upsample_\w*(linear|cubic)\dd", name):
+            arithmetic["interpolation"] = math.prod(results[0].shape[:2])
     elif family in ("pointwise", "transcendental", "random"):
         if family == "random":
             arithmetic[family] = _RANDOM_FLOPS * elements / device.peak_flops("fp32")

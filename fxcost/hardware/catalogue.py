@@ -115,6 +115,18 @@ def local_device(kind: str, index: int | None = None) -> Device:
     return read_device(path) if path.is_file() else device
 
 
+def device_at_hand(spec: DeviceSpec) -> Device:
+    """`resolve_device`, for work that must run on the device."""
+    device = resolve_device(spec)
+    here = described_device(device.kind).hardware if device.kind == "cpu" or host.has_gpu() else "no GPU"
+    if device.hardware != here:
+        raise UsageError(
+            f"Measuring needs the device itself, but {device.name} is {device.hardware!r} and this process has "
+            f"{here!r}. Leave the device out to measure this one, or run where that one is."
+        )
+    return device
+
+
 def described_device(kind: str, index: int | None = None) -> Device:
     """This machine's CPU or GPU, from what it says of itself. Nothing is timed."""
     if kind == "cpu":

@@ -72,6 +72,19 @@ def describe_gpu(index: int | None = None) -> Device:
     )
 
 
+def free_memory(kind: str) -> int:
+    """The bytes that can be allocated now. A CPU gives no error beyond them: the process is killed."""
+    if kind == "cuda":
+        import torch
+
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    limits = [_physical_memory()]
+    with contextlib.suppress(OSError, IndexError, ValueError):
+        limits.append(1024 * int(re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[0]))
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
+
+
 @functools.cache
 def _processor() -> str:
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxcost.capture.specs import OpCall
+from fxcost.costs.registry import rule
+from fxcost.costs.work import Work, contraction
 from fxcost.errors import UsageError
 from fxcost.kernels.dispatch import backend
 
@@ -55,6 +58,11 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
 @_matmul.register_fake
 def _(a: Tensor, b: Tensor) -> Tensor:
     return a.new_empty(_result_shape(a, b))
+
+
+@rule("fxcost::matmul")
+def _work(call: OpCall) -> Work:
+    return contraction(call.results[0].numel * call.args[0].shape[-1])
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:

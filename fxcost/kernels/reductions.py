@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxcost.capture.specs import OpCall
+from fxcost.costs.registry import rule
+from fxcost.costs.work import Work
 from fxcost.errors import UsageError, unknown_name
 from fxcost.kernels.dispatch import backend
 
@@ -32,6 +35,12 @@ def reduce(x: Tensor | Sequence[Tensor], op: str, dim: int | None = None) -> Ten
     if op != "sumsq" or dim is not None:
         raise UsageError("Only reduce(tensors, 'sumsq') takes a list. Give one tensor.")
     return torch.ops.fxcost.sum_of_squares.default(list(x)) if x else torch.zeros(())
+
+
+@rule("fxcost::reduce fxcost::sum_of_squares")
+def _work(call: OpCall) -> Work:
+    """One FLOP an element, and another to square it."""
+    return Work(0, sum(spec.numel for spec in call.inputs) * (2 if call.arg("op", "sumsq") == "sumsq" else 1))
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -1,0 +1,129 @@
+"""Timing the distinct calls that make up most of a step, the longest first, within a budget."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from fxcost.capture import torch_internals
+from fxcost.capture.specs import OpCall, TensorSpec
+from fxcost.costs.counting import Counted
+from fxcost.costs.optimizers import Optimizer, optimizer_cost
+from fxcost.costs.timing import op_time, optimizer_time
+from fxcost.costs.timing_measured import optimizer_signature, signature_of
+from fxcost.hardware.device import Device
+from fxcost.hardware.host import free_memory
+from fxcost.kernels.dispatch import interpreting
+from fxcost.kernels.stopwatch import Stopwatch
+
+_SECONDS_EACH = 0.1  # to spend on one call, once it has had its fewest runs
+_RUNS_EACH = 5  # a warm-up, the fewest runs, and making the data
+_CPU_MARGIN = 3  # times an op's own tensors, for its kernel's temporaries
+_OPTIMIZER_BYTES = {"cpu": 2**27, "cuda": 2**30}  # of parameters to time a step on; the rest is scaled
+
+
+class Job(NamedTuple):
+    """One thing to time."""
+
+    signature: str
+    label: str
+    count: int  # in one step
+    estimate: float  # of one
+    nbytes: int
+    run: Callable[[Stopwatch], float] | None  # None where its time would mean nothing
+
+
+class Outcome(NamedTuple):
+    job: Job
+    seconds: float | None
+    note: str = ""  # "stored", or why it keeps its estimate
+
+
+def call_jobs(calls: Mapping[Counted, int], device: Device) -> list[Job]:
+    jobs: dict[str, Job] = {}
+    for (call, work), count in calls.items():
+        if estimate := op_time(call, work, device).seconds:
+            signature = signature_of(call, device)
+            count += jobs[signature].count if signature in jobs else 0
+            label = " ".join([call.op.overloadpacket.__name__.strip("_"), *map(str, call.inputs[:3])])
+            nbytes = sum(spec.span for spec in call.inputs + call.results)
+            interpreted = call.op.namespace != "aten" and interpreting()
+            jobs[signature] = Job(signature, label, count, estimate, nbytes, None if interpreted else _timer(call))
+    return list(jobs.values())
+
+
+def _timer(call: OpCall) -> Callable[[Stopwatch], float]:
+    return lambda stopwatch: stopwatch.time_call(call, _SECONDS_EACH).median
+
+
+def optimizer_jobs(optimizer: Optimizer | None, params: Sequence[TensorSpec], device: Device) -> list[Job]:
+    """A real step over an even sample of the parameters, scaled to all of them."""
+    if optimizer is None or not params or optimizer.master_weights:  # torch.optim has no master weights
+        return []
+    most = _OPTIMIZER_BYTES[device.kind]
+    sample = [
+        spec if spec.nbytes <= most else TensorSpec((most // spec.dtype.itemsize,), (1,), spec.dtype)
+        for spec in params[:: math.ceil(sum(spec.nbytes for spec in params) / most) or 1]
+    ]
+    whole, part = (optimizer_cost(optimizer, specs, device.kind) for specs in (params, sample))
+    estimate = optimizer_time(whole.traffic, whole.kernels, device)
+    scale = estimate / optimizer_time(part.traffic, part.kernels, device)
+
+    def run(stopwatch: Stopwatch) -> float:
+        return scale * stopwatch.time_optimizer(optimizer, sample, _SECONDS_EACH).median
+
+    nbytes = 2 * sum(spec.nbytes for spec in sample) + sum(part.state)
+    return [Job(optimizer_signature(optimizer, whole), f"{optimizer} step", 1, estimate, nbytes, run)]
+
+
+def measure(
+    jobs: Sequence[Job], device: Device, known: Mapping[str, float], share: float, budget: float
+) -> Iterator[tuple[Outcome, float]]:
+    """Each outcome with the share of the step that is measured so far, until that reaches `share`."""
+    deadline = time.perf_counter() + budget
+    stopwatch = Stopwatch(torch.device(device.kind))
+    measured, estimated = 0.0, sum(job.count * job.estimate for job in jobs)
+    for job in sorted(jobs, key=lambda job: (job.signature not in known, -job.count * job.estimate)):
+        if job.signature in known:
+            outcome = Outcome(job, known[job.signature], "stored")
+        elif share < 1 and measured >= share * (measured + estimated):
+            return
+        else:
+            outcome = _attempt(job, stopwatch, deadline - time.perf_counter())
+        if outcome.seconds:
+            measured, estimated = measured + job.count * outcome.seconds, estimated - job.count * job.estimate
+        yield outcome, measured / (measured + max(estimated, 0.0))
+
+
+@contextlib.contextmanager
+def undisturbed(kind: str) -> Iterator[None]:
+    """Real kernels may run here, whatever modes the caller is in, and leave its random state as it was."""
+    with torch_internals.clean_slate(), torch.random.fork_rng([torch.cuda.current_device()] if kind == "cuda" else []):
+        yield
+
+
+def fits(nbytes: int, kind: str) -> bool:
+    return nbytes * (_CPU_MARGIN if kind == "cpu" else 1) <= free_memory(kind)
+
+
+def failure_of(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        return "out of memory"
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
+
+
+def _attempt(job: Job, stopwatch: Stopwatch, seconds_left: float) -> Outcome:
+    if job.run is None:
+        return Outcome(job, None, "it would run under Triton's interpreter")
+    if not fits(job.nbytes, stopwatch.device.type):
+        return Outcome(job, None, "out of memory")
+    if _RUNS_EACH * job.estimate > seconds_left:
+        return Outcome(job, None, "beyond the time budget")
+    try:
+        with undisturbed(stopwatch.device.type):
+            return Outcome(job, job.run(stopwatch))
+    except Exception as error:  # any kernel may refuse, a user's own among them
+        return Outcome(job, None, failure_of(error))
