@@ -24,7 +24,7 @@ class MemoryEstimate(NamedTuple):
 
 
 class EstimateMemory(PassBase):
-    """Sets `node.meta["memory"]` (`output`, `saved`, `temporary`, `gradient`), and the totals in `graph_module.meta`."""
+    """Sets `node.meta["memory"]` (`output`, `saved`, `temporary`, `gradient`), and totals in the graph's `meta`."""
 
     def __init__(self, device: Any = None, *, optimizer: str | Optimizer | None = "adamw") -> None:
         self._device, self._optimizer = resolve_device(device), as_optimizer(optimizer)

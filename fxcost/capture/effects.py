@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxcost.capture import graph_ops, stand_ins, trees
+from fxcost.capture import graph_ops, recurrent, stand_ins, trees
 from fxcost.capture.cuda import CudaRules
 from fxcost.capture.inference import Inferred
 from fxcost.capture.sandbox import FOREIGN, Event, Hollow, Sandbox, Thunk
 from fxcost.capture.signatures import Signature, Thaw
 from fxcost.capture.specs import OpCall, TensorSpec
 
+recurrent.register()
 _DEVICE_MOVES = (torch.Tensor.cuda, torch.Tensor.cpu, torch.Tensor.pin_memory)
 
 
@@ -23,6 +24,7 @@ class Result(NamedTuple):
     block: int  # the inputs' blocks come first, in order
     offset: int
     same: bool  # it is the very input whose block it has
+    grown: int  # the `out=` argument that it is, where that got a new block; else -1
     view: bool  # autograd knows it as a view of that input
     known: torch.Tensor | None  # its data, where that follows from the signature
 
@@ -122,7 +124,8 @@ def evaluate(signature: Signature, thunks: Sequence[Thunk] = (), stand_in: Calla
             tensor.requires_grad,
             own.block.number,
             own.offset,
-            any(tensor is each for each in inputs),
+            own.block.number < len(inputs) and tensor is inputs[own.block.number],
+            next((at for at, each in enumerate(inputs) if tensor is each and own.block.number != at), -1),
             tensor._base is not None or signature.func is graph_ops.after,
             None if type(tensor) is Hollow else tensor,
         )

@@ -103,7 +103,9 @@ def flex_attention(*args: Any) -> Any:
     """The operator needs dynamo to find the tensors that its score and mask functions close over."""
     from torch._higher_order_ops.flex_attention import flex_attention as operator
 
-    return torch.compile(lambda *inner: operator(*inner), backend="eager")(*args)
+    if isinstance(args[3], torch.fx.GraphModule):  # it has done so
+        return operator(*args)
+    return torch.compile(lambda *inner: operator(*inner), backend="eager")(*args[:7])
 
 
 def checkpointed(body: Callable[..., Any], reentrant: bool, written: Sequence[int], *args: Any) -> Any:

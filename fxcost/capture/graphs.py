@@ -100,7 +100,7 @@ class GraphBuilder:
         self._meta = {}
         nodes = [self.node(value) for value in outputs]
         self.graph.output(trees.fill(template, nodes) if _is_literal(template) else self._build(template, nodes))
-        self.root.graph = self.graph
+        torch_internals.set_graph(self.root, self.graph)
         type(self.root).__name__ = name
         return self.root
 

@@ -11,11 +11,19 @@ from fxcost.capture.layouts import LAYOUT_RULES, check_operands, pointwise_layou
 from fxcost.capture.specs import OpCall, TensorSpec
 
 aten = torch.ops.aten
+_QUANTISED = {torch.quint8, torch.qint8, torch.qint32}
 _BATCH_NORMS = {"aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"}
 
 
 class NeedsValues(Exception):
     """The result depends on data."""
+
+
+class Packed:
+    """Quantised weights as an argument, which cannot be compared as they are."""
+
+    def __init__(self, script_object: Any) -> None:
+        self.script_object = script_object
 
 
 class Output(NamedTuple):
@@ -42,15 +50,23 @@ def infer(op: Any, args: tuple[Any, ...], kwargs: tuple[Any, ...], kind: str, _p
     specs = rule(call, kind) if rule else pointwise_layout(call)
     if specs is not None:
         return describe(call, _convert(specs, TensorSpec, lambda spec: Output(spec, spec.span)))
+    # Quantised ops have no meta kernels. Their shapes depend on no values, so they run on made-up data.
+    quantised = op.namespace == "quantized" or op.__name__.startswith("quantize_per")
+    device = torch.device("cpu" if quantised or any(spec.dtype in _QUANTISED for spec in call.inputs) else "meta")
     inputs: list[torch.Tensor] = []
 
-    def to_meta(spec: TensorSpec) -> torch.Tensor:
-        inputs.append(torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device="meta"))
+    def blank(spec: TensorSpec) -> torch.Tensor:
+        if spec.dtype in _QUANTISED:
+            inputs.append(torch.quantize_per_tensor(torch.zeros(spec.shape), 1.0, 0, spec.dtype))
+        elif device.type == "cpu":
+            inputs.append(torch.ones(spec.shape, dtype=spec.dtype))
+        else:
+            inputs.append(torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=device))
         return inputs[-1]
 
     try:
-        meta_args, meta_kwargs = with_tensors(call, to_meta, torch.device("meta"))
-        result = op(*meta_args, **meta_kwargs)
+        blank_args, blank_kwargs = with_tensors(call, blank, device)
+        result = op(*blank_args, **blank_kwargs)
     except Exception as error:
         tagged = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags)
         masks = any(spec.dtype in (torch.bool, torch.uint8) for spec in call.inputs[1:])
@@ -68,7 +84,7 @@ def with_tensors(
     call: OpCall, make: Callable[[TensorSpec], torch.Tensor], device: torch.device
 ) -> tuple[list[Any], dict[str, Any]]:
     """The call's arguments with a tensor for each spec, made in the order of `call.inputs`."""
-    args = _convert(call.args, TensorSpec, make, list)
+    args = [arg.script_object if type(arg) is Packed else arg for arg in _convert(call.args, TensorSpec, make, list)]
     kwargs = {name: _convert(item, TensorSpec, make, list) for name, item in call.kwargs}
     if "device" in kwargs or (not call.inputs and "device" in torch_internals.argument_names(call.op)):
         kwargs["device"] = device

@@ -1,21 +1,19 @@
-"""How the model's calls reach the recorder: two modes, and patches for what no mode sees."""
+"""How the model's calls reach the recorder: a mode for torch functions, and one for the ops that bypass those."""
 
 import contextlib
-import functools
 import sys
-import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointFunction, noop_context_fn
 
-from fxcost.capture import graph_ops, replay, stand_ins, torch_internals
+from fxcost.capture import replay, stand_ins, torch_internals
+from fxcost.capture.patches import Patches
 from fxcost.capture.recorder import Recorder
 from fxcost.capture.signatures import Lengths
-from fxcost.capture.tape import Scope, op_label
+from fxcost.capture.tape import op_label
 from fxcost.errors import TraceError
 
 Tensor = torch.Tensor
@@ -151,107 +149,11 @@ class _Ops(torch_internals.DispatchMode):
             return self._recorder.call(op, args, kwargs or {})
 
 
-class _Patches:
-    """Replacements that act for the recording thread alone."""
-
-    def __init__(self, recorder: Recorder, opaque: Collection[Any]) -> None:
-        self._recorder, self._opaque = recorder, opaque
-        self._thread = threading.get_ident()
-        self._calls: dict[str, int] = {}
-
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        places = torch_internals
-        with (
-            self._patch(places.MODULE_CALL, self._module_call),
-            self._patch(places.MODULE_BACKWARD_HOOKS, functools.partial(self._backward_hooks, ([], []))),
-            self._patch(places.MODULE_BACKWARD_PRE_HOOKS, functools.partial(self._backward_hooks, [])),
-            self._patch(places.CHECKPOINT_GENERATOR, self._checkpoint),
-            self._patch(places.FUNCTION_APPLY, self._function_apply, inherited=places.apply_function),
-        ):
-            yield
-
-    @contextlib.contextmanager
-    def _patch(self, place: tuple[Any, str], replacement: Any, inherited: Any = None) -> Iterator[None]:
-        owner, name = place
-        before = vars(owner).get(name)
-        original = inherited or before
-
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            if self._recorder.busy or threading.get_ident() != self._thread:
-                return original(*args, **kwargs)
-            return replacement(original, *args, **kwargs)
-
-        try:
-            setattr(owner, name, classmethod(patched) if inherited else patched)
-            yield
-        finally:
-            if before is None:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, before)
-
-    def _module_call(self, original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        recorder = self._recorder
-        outer = recorder.scope
-        path = recorder.inventory.path_of(module, outer.path)
-        if path:
-            self._calls[path] = self._calls.get(path, -1) + 1
-            recorder.scope = Scope(path, type(module), outer, self._calls[path])
-        try:
-            if self._opaque and self._is_opaque(module, path):
-                state = dict(module.named_parameters()) | dict(module.named_buffers())
-                return recorder.call(graph_ops.Opaque(module, list(state)), (list(state.values()), *args), kwargs)
-            if isinstance(module, torch.fx.GraphModule):
-                with replay.node_by_node(recorder, module, path):
-                    return original(module, *args, **kwargs)
-            return original(module, *args, **kwargs)
-        except Exception as error:
-            vars(error).setdefault("_fxcost_scope", recorder.scope)
-            raise
-        finally:
-            recorder.scope = outer
-
-    def _is_opaque(self, module: torch.nn.Module, path: str | None) -> bool:
-        return any(
-            each is module or each == path if not isinstance(each, type) else isinstance(module, each)
-            for each in self._opaque
-        )
-
-    def _backward_hooks(self, nothing: Any, original: Any, module: torch.nn.Module) -> Any:
-        if original(module) != nothing:
-            self._recorder.warn(f"The graph leaves out the backward hooks of {type(module).__name__}.")
-        return nothing
-
-    def _checkpoint(self, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
-        options = (*args[:4], kwargs.get("context_fn"))
-        if kwargs.get("context_fn", options[1] if isinstance(options[0], bool) else None) not in (
-            None,
-            noop_context_fn,
-        ):
-            self._recorder.warn("A selective checkpoint is traced and costed as one that recomputes everything.")
-        with self._recorder.region(False, (args, kwargs)) if torch.is_grad_enabled() else contextlib.nullcontext():
-            yield
-
-    def _function_apply(self, original: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        recorder = self._recorder
-        if torch_internals.inside_functorch():
-            return original(cls, *args, **kwargs)
-        if cls is not CheckpointFunction:
-            with torch._C.DisableTorchFunction():
-                return recorder.call(graph_ops.apply_of(cls), args, kwargs)
-        function, _, *inputs = args
-        needs_grad = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
-        with recorder.region(True, inputs) if needs_grad else torch.no_grad():
-            return function(*inputs)
-
-
 @contextlib.contextmanager
 def intercepting(recorder: Recorder, opaque: Collection[Any]) -> Iterator[None]:
     with (
-        _Patches(recorder, opaque).installed(),
+        Patches(recorder, opaque).installed(),
         torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext(),
-        torch.jit.optimized_execution(False),
         _Functions(recorder),
         _Ops(recorder),
     ):

@@ -29,7 +29,7 @@ class Inventory:
         self._home = home
 
     def adopt(self, root: torch.nn.Module, prefix: str) -> None:
-        for path, module in _walk(root, prefix):
+        for path, module in walk_modules(root, prefix):
             self._paths.setdefault(id(module), []).append(path)
             self._kept.append(module)
             dot = f"{path}." if path else ""
@@ -115,7 +115,9 @@ def _own(tensors: Any) -> list[tuple[str, torch.Tensor]]:
     return [(name, tensor) for name, tensor in tensors.items() if tensor is not None and type(tensor) is not Handle]
 
 
-def _walk(module: torch.nn.Module, path: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, torch.nn.Module]]:
+def walk_modules(
+    module: torch.nn.Module, path: str, above: tuple[int, ...] = ()
+) -> Iterator[tuple[str, torch.nn.Module]]:
     """Each name of each module, parents first."""
     if len(above) > MAX_NESTING:
         raise TraceError(f"Modules are nested more than {MAX_NESTING} deep. Flatten the model.")
@@ -123,7 +125,7 @@ def _walk(module: torch.nn.Module, path: str, above: tuple[int, ...] = ()) -> It
     above = (*above, id(module))
     for name, child in module._modules.items():
         if child is not None and id(child) not in above:
-            yield from _walk(child, f"{path}.{name}" if path else name, above)
+            yield from walk_modules(child, f"{path}.{name}" if path else name, above)
 
 
 def _packed(module: torch.nn.Module) -> int:

@@ -188,3 +188,8 @@ def _grouped_matmul(call: OpCall, kind: str) -> TensorSpec:
 @_layout(aten.histc.default)
 def _histogram(call: OpCall, kind: str) -> TensorSpec:
     return TensorSpec.contiguous((call.arg("bins"),), call.args[0].dtype)
+
+
+@_layout(aten._ctc_loss_backward.default)
+def _alignment_gradient(call: OpCall, kind: str) -> TensorSpec:
+    return TensorSpec.contiguous(call.args[1].shape, call.args[1].dtype)

@@ -124,10 +124,8 @@ class _Allocations(torch_internals.DispatchMode):
         if any(not target.is_meta for target in targets):  # such as the list of scalars in `x[i] = y`
             return op(*trees.fill(arguments[0], [_read(tensor) for tensor in tensors]), **kwargs)
         inputs = [_view(tensor) for tensor in tensors]
-        if targets and op.overloadpacket in _OVERWRITES:
-            result = args[0]  # the meta kernel would do nothing, slowly
-        else:
-            result = self._run(op, arguments, tensors)
+        fills = targets and op.overloadpacket in _OVERWRITES  # their meta kernels do nothing, slowly
+        result = args[0] if fills else self._run(op, arguments, tensors)
         for target in targets:
             _history(target).append(_Call(op, arguments, inputs, None))
         shared = {torch_internals.storage_key(tensor) for tensor in tensors}

@@ -97,6 +97,8 @@ class Recorder:
         for result, value in zip(effect.results, step.outputs, strict=True):
             if result.same and self._changes(effect, result):
                 results.append(self._rebind(tensors[result.block], inputs[result.block], value))
+            elif result.grown >= 0:
+                results.append(self._rebind(tensors[result.grown], inputs[result.grown], value))
             else:
                 results.append(self.handle(value))
         if effect.answers or effect.from_real_run:

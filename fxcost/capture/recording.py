@@ -13,6 +13,7 @@ import torch
 
 from fxcost.capture import sources, torch_internals, trees
 from fxcost.capture.interception import intercepting
+from fxcost.capture.inventory import walk_modules
 from fxcost.capture.recorder import Recorder
 from fxcost.capture.signatures import Backend, autocast_state
 from fxcost.capture.tape import Argument, Scope, Tape, Value
@@ -129,7 +130,9 @@ def as_arguments(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any
 
 
 def _home(root: torch.nn.Module | None, inputs: Any) -> torch.device:
-    tensors = [*(root.parameters() if root is not None else ()), *trees.flatten(inputs).tensors]
+    modules = walk_modules(root, "") if root is not None else ()
+    tensors = [param for _, module in modules for param in module._parameters.values() if param is not None]
+    tensors += trees.flatten(inputs).tensors
     found = next((tensor.device for tensor in tensors if tensor.is_cuda), "cpu")
     return torch.device(str(found))  # a new object, which arguments are compared with by identity
 

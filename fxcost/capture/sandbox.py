@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxcost.capture.inference import Inferred, NeedsValues, Output, describe, infer, outputs_of, with_tensors
+from fxcost.capture.inference import Inferred, NeedsValues, Output, Packed, describe, infer, outputs_of, with_tensors
 from fxcost.capture.specs import OpCall, TensorSpec
 from fxcost.capture.torch_internals import DatalessTensor, DispatchMode, op_name
 
@@ -163,8 +163,9 @@ class Sandbox(DispatchMode):
             written = tensors[position]
             if type(written) is Hollow:
                 written.block.version += 1
-                self.written.add(written.block.number)
-        return self._wrap(inferred.result, tensors, run)
+        result = self._wrap(inferred.result, tensors, run)
+        self.written.update(each.block.number for at in inferred.writes if type(each := tensors[at]) is Hollow)
+        return result
 
     def _wrap(self, result: Any, tensors: list[torch.Tensor], thunk: Callable[[], Any] | None) -> Any:
         if type(result) is tuple:
@@ -226,14 +227,7 @@ def specs_of(item: Any, tensors: list[torch.Tensor]) -> Any:
         return item.spec if type(item) is Hollow else TensorSpec.of(item)
     if isinstance(item, tuple | list):
         return tuple([specs_of(part, tensors) for part in item])
-    return _ScriptArgument(item) if isinstance(item, torch.ScriptObject) else item
-
-
-class _ScriptArgument:
-    """Packed weights, which cannot be compared as they are."""
-
-    def __init__(self, script_object: Any) -> None:
-        self.script_object = script_object
+    return Packed(item) if isinstance(item, torch.ScriptObject) else item
 
 
 def _thunk_of(tensor: torch.Tensor) -> Thunk:
@@ -262,5 +256,4 @@ def _run(inferred: Inferred, data: list[torch.Tensor]) -> tuple[Any, list[torch.
     device = next((tensor.device for tensor in data if not tensor.is_cpu), torch.device("cpu"))
     remaining = iter(data)
     args, kwargs = with_tensors(inferred.call, lambda _: next(remaining), device)
-    args = [arg.script_object if type(arg) is _ScriptArgument else arg for arg in args]
     return inferred.call.op(*args, **kwargs), data

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import linecache
 import operator
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -27,7 +29,11 @@ set_grad_enabled = torch._C._set_grad_enabled
 MODULE_CALL = (torch.nn.Module, "_call_impl")
 MODULE_BACKWARD_HOOKS = (torch.nn.Module, "_get_backward_hooks")
 MODULE_BACKWARD_PRE_HOOKS = (torch.nn.Module, "_get_backward_pre_hooks")
-FUNCTION_APPLY = (torch.autograd.function._SingleLevelFunction, "apply")
+FUNCTION_LOOKUP = (torch.autograd.function.FunctionMeta, "__getattribute__")
+FUNCTION_FIRST_LOOKUP = "_backward_cls"
+APPLY_BINDS_IN_C = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+SCRIPT_CALLS = ((torch._C.ScriptFunction, "__call__"), (torch._C.ScriptMethod, "__call__"))
+FLEX_DEVICE_CHECK = ("torch.nn.attention.flex_attention", "_validate_device")
 CHECKPOINT_GENERATOR = next(
     (torch.utils.checkpoint, name)
     for name in ("_checkpoint_without_reentrant_generator_impl", "_checkpoint_without_reentrant_generator")
@@ -61,9 +67,27 @@ _CPU = torch.device("cpu")
 _PLAIN_DTYPES = {torch.quint8: torch.uint8, torch.qint8: torch.int8, torch.qint32: torch.int32}
 
 
-def apply_function(cls: type, *args: Any, **kwargs: Any) -> Any:
-    """What `Function.apply` does below the place where it is caught."""
-    return super(FUNCTION_APPLY[0], cls).apply(*args, **kwargs)  # type: ignore[misc]
+@contextlib.contextmanager
+def unoptimised(script: Any) -> Iterator[None]:
+    """An optimised TorchScript plan detaches its inputs and does its own autograd, which a trace would lose."""
+    script._debug_flush_compilation_cache()
+    try:
+        with torch.jit.optimized_execution(False):
+            yield
+    finally:
+        script._debug_flush_compilation_cache()
+
+
+def set_graph(graph_module: torch.fx.GraphModule, graph: torch.fx.Graph) -> None:
+    """Works even beside a submodule named `graph`. fx would keep the generated code for ever; here it goes too."""
+    _forget_code(graph_module.forward.__code__.co_filename)
+    torch.fx.GraphModule.graph.fset(graph_module, graph)  # type: ignore[attr-defined]
+    weakref.finalize(graph_module, _forget_code, graph_module.forward.__code__.co_filename)
+
+
+def _forget_code(key: str) -> None:
+    torch.fx.graph_module._loader.eval_cache.pop(key, None)
+    linecache.cache.pop(key, None)
 
 
 def storage_key(tensor: torch.Tensor) -> int:

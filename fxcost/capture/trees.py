@@ -13,7 +13,20 @@ from fxcost.errors import UsageError
 from fxcost.records.limits import MAX_NESTING
 
 Path = tuple[Any, ...]
-_LEAVES = (torch.Tensor, torch.Size, str, int, float, type, enum.Enum, types.ModuleType, types.NoneType)
+_LEAVES = (
+    torch.Tensor,
+    torch.Size,
+    torch.SymInt,
+    torch.SymFloat,
+    torch.SymBool,
+    str,
+    int,
+    float,
+    type,
+    enum.Enum,
+    types.ModuleType,
+    types.NoneType,
+)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

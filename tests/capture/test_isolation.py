@@ -23,7 +23,8 @@ PATCHED = [
     torch_internals.MODULE_CALL,
     torch_internals.MODULE_BACKWARD_HOOKS,
     torch_internals.MODULE_BACKWARD_PRE_HOOKS,
-    torch_internals.FUNCTION_APPLY,
+    torch_internals.FUNCTION_LOOKUP,
+    *torch_internals.SCRIPT_CALLS,
     torch_internals.CHECKPOINT_GENERATOR,
 ]
 

@@ -69,6 +69,23 @@ class Flip(torch.autograd.Function):
 flip = Flip.apply
 
 
+class Cube(torch.autograd.Function):
+    """In the newer style, with a default argument."""
+
+    @staticmethod
+    def forward(x, factor=3.0):
+        return x**3, x.argmax()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[0])
+        ctx.factor = inputs[1]
+
+    @staticmethod
+    def backward(ctx, grad, _):
+        return grad * ctx.factor * ctx.saved_tensors[0], None
+
+
 def no_grad_region(m, x):
     with torch.no_grad():
         gate = m.a(x).sigmoid()
@@ -148,6 +165,8 @@ BODIES = [
     clamps_a_weight,
     hooks_a_gradient,
     writes_to_a_constant,
+    lambda m, x: x @ Cube.apply(m.a.weight)[0].relu_(),
+    lambda m, x: m.b(checkpoint(lambda y: y, m.a(x), use_reentrant=True)),
     lambda m, x: m.b(flip(m.a(x), 2.0)),
     lambda m, x: checkpoint(lambda y: F.dropout(m.b(y)), m.a(x), use_reentrant=True),
     lambda m, x: checkpoint(lambda y, scale: F.dropout(m.b(y)) * scale, m.a(x), scale=2, use_reentrant=False),

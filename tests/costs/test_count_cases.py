@@ -339,7 +339,7 @@ def test_analysing_twice_gives_the_same_figures():
         (torch.mean, 600),
         (lambda x: (x * x).sum(), 1_200),
         (lambda x: x.amax(0), 600),
-        (lambda x: x.max(1).values, 600),
+        (lambda x: x.max(1).values * 2, 620),
         (lambda x: x.softmax(1), 3_000),
         (lambda x: F.layer_norm(x, [30]), 3_000),
         (lambda x: F.avg_pool2d(x[None], 2), 600),

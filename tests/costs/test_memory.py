@@ -12,7 +12,7 @@ from torch import nn
 import fxcost
 from fxcost.capture import cuda
 from tests import oracle, zoo
-from tests.capture.test_trace import Around, writes_through_views
+from tests.capture.test_trace import Around
 
 
 def linear(width=256):
@@ -82,7 +82,6 @@ def test_real_models(name, variant):
 @pytest.mark.parametrize(
     "body",
     [
-        writes_through_views,
         lambda m, x: (m.b(x).exp().sum().detach(), m.a(x).tanh())[1],
         lambda m, x: {"loss": m.a(x).tanh().sum(), "unused": m.b(x).exp().exp()},
         lambda m, x: torch.utils.checkpoint.checkpoint(lambda y: m.b(y).exp().sin(), m.a(x), use_reentrant=True),

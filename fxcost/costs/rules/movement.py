@@ -7,7 +7,8 @@ from fxcost.costs.work import FREE, Work
 
 _FACTORIES = """empty empty_like empty_strided empty_permuted zeros zeros_like ones ones_like full full_like new_empty
     new_empty_strided new_zeros new_ones new_full scalar_tensor arange linspace logspace eye fill zero tril_indices
-    triu_indices _efficientzerotensor hann_window hamming_window kaiser_window blackman_window fft_fftfreq fft_rfftfreq"""
+    triu_indices _efficientzerotensor hann_window hamming_window kaiser_window blackman_window
+    fft_fftfreq fft_rfftfreq"""
 _RANDOM = """rand rand_like randn randn_like randint randint_like randperm bernoulli normal uniform random exponential
     normal_functional poisson"""
 _COPIES = """clone copy _to_copy lift_fresh_copy cat stack _chunk_cat repeat repeat_interleave flip roll rot90 tril triu

@@ -50,7 +50,7 @@ def normalisation(call: OpCall) -> Work:
 @rule("native_layer_norm_backward native_group_norm_backward native_batch_norm_backward batch_norm_backward")
 @rule("cudnn_batch_norm_backward miopen_batch_norm_backward")
 def normalisation_backward(call: OpCall) -> Work:
-    """Eight an element for the input's gradient (two with fixed statistics), three for the weight's, one for the bias's."""
+    """For each element: eight for the input (two with fixed statistics), three for the weight, one for the bias."""
     for_input, for_weight, for_bias = call.arg("output_mask", (True,) * 3)
     return Work(0, ((8 if call.arg("train", True) else 2) * for_input + 3 * for_weight + for_bias) * call.args[0].numel)
 

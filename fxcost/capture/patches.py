@@ -1,0 +1,139 @@
+"""Catching the calls that no torch mode sees: modules, custom functions, checkpoints and TorchScript.
+
+The patches last for one recording, and act for the recording thread alone.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointFunction, noop_context_fn
+
+from fxcost.capture import graph_ops, replay, torch_internals
+from fxcost.capture.recorder import Recorder
+from fxcost.capture.tape import Scope
+
+
+class Patches:
+    def __init__(self, recorder: Recorder, opaque: Collection[Any]) -> None:
+        self._recorder, self._opaque = recorder, opaque
+        self._thread = threading.get_ident()
+        self._calls: dict[str, int] = {}
+        self._applying: tuple[type, bool] | None = None  # the function whose `apply` has begun, and the grad mode
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        places = torch_internals
+        replacements = [
+            (places.MODULE_CALL, self._module_call),
+            (places.MODULE_BACKWARD_HOOKS, functools.partial(self._backward_hooks, ([], []))),
+            (places.MODULE_BACKWARD_PRE_HOOKS, functools.partial(self._backward_hooks, [])),
+            (places.CHECKPOINT_GENERATOR, self._checkpoint),
+            (places.FUNCTION_LOOKUP, self._function_lookup),
+            *((place, self._script_call) for place in places.SCRIPT_CALLS),
+        ]
+        flex, device_check = places.FLEX_DEVICE_CHECK
+        if self._recorder.backend.kind == "cuda" and flex in sys.modules:  # it refuses to train on CPU tensors
+            replacements.append(((sys.modules[flex], device_check), lambda *_: None))
+        with contextlib.ExitStack() as stack:
+            for place, replacement in replacements:
+                stack.enter_context(self._patch(*place, replacement))
+            yield
+
+    @contextlib.contextmanager
+    def _patch(self, owner: Any, name: str, replacement: Any) -> Iterator[None]:
+        own, original = vars(owner).get(name), getattr(owner, name)
+
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            if self._recorder.busy or threading.get_ident() != self._thread:
+                return original(*args, **kwargs)
+            return replacement(original, *args, **kwargs)
+
+        try:
+            setattr(owner, name, patched)
+            yield
+        finally:
+            if own is not None:
+                setattr(owner, name, own)
+            elif name in vars(owner):
+                delattr(owner, name)
+
+    def _module_call(self, original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        recorder = self._recorder
+        outer = recorder.scope
+        path = recorder.inventory.path_of(module, outer.path)
+        if path:
+            self._calls[path] = self._calls.get(path, -1) + 1
+            recorder.scope = Scope(path, type(module), outer, self._calls[path])
+        try:
+            if self._opaque and self._is_opaque(module, path):
+                state = dict(module.named_parameters()) | dict(module.named_buffers())
+                return recorder.call(graph_ops.Opaque(module, list(state)), (list(state.values()), *args), kwargs)
+            if isinstance(module, torch.fx.GraphModule):
+                with replay.node_by_node(recorder, module, path):
+                    return original(module, *args, **kwargs)
+            return original(module, *args, **kwargs)
+        except Exception as error:
+            vars(error).setdefault("_fxcost_scope", recorder.scope)
+            raise
+        finally:
+            recorder.scope = outer
+
+    def _is_opaque(self, module: torch.nn.Module, path: str | None) -> bool:
+        return any(
+            isinstance(module, each) if isinstance(each, type) else each is module or each == path
+            for each in self._opaque
+        )
+
+    def _backward_hooks(self, nothing: Any, original: Any, module: torch.nn.Module) -> Any:
+        if original(module) != nothing:
+            self._recorder.warn(f"The graph leaves out the backward hooks of {type(module).__name__}.")
+        return nothing
+
+    def _checkpoint(self, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+        contexts = args[1] if isinstance(args[0], bool) else kwargs.get("context_fn")
+        if contexts not in (None, noop_context_fn):
+            self._recorder.warn("A selective checkpoint is traced and costed as one that recomputes everything.")
+        with self._recorder.region(False, (args, kwargs)) if torch.is_grad_enabled() else contextlib.nullcontext():
+            yield
+
+    def _script_call(self, original: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with torch_internals.unoptimised(script):
+            return original(script, *args, **kwargs)
+
+    def _function_lookup(self, original: Any, cls: type, name: str) -> Any:
+        """`apply` is C code, often reached through an alias, so it is caught by the attributes that it looks up."""
+        if name == torch_internals.FUNCTION_FIRST_LOOKUP and not torch_internals.inside_functorch():
+            self._applying = cls, torch.is_grad_enabled()
+        elif name == "forward" and self._applying and self._applying[0] is cls:
+            (_, grad), self._applying = self._applying, None
+            return functools.partial(self._function_forward, cls, grad)
+        elif name == "setup_context" and (self._applying or torch_internals.APPLY_BINDS_IN_C):
+            if not torch_internals.inside_functorch():
+                return original(torch.autograd.Function, name)  # so that `forward` is given the context
+        return original(cls, name)
+
+    def _function_forward(self, cls: type, grad: bool, ctx: Any, /, *args: Any, **kwargs: Any) -> Any:
+        recorder = self._recorder
+        with torch.set_grad_enabled(grad):
+            if cls is CheckpointFunction:
+                function, _, *inputs = args
+                needs_grad = grad and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
+                with recorder.region(True, inputs) if needs_grad else torch.no_grad():
+                    result = function(*inputs)
+            else:
+                with torch._C.DisableTorchFunction():
+                    result = recorder.call(graph_ops.apply_of(cls), args, kwargs)
+
+            # Otherwise `apply` would make its own view of an input that is returned, with no gradient.
+            def fresh(item: Any) -> Any:
+                return item.view_as(item) if isinstance(item, torch.Tensor) and any(item is x for x in args) else item
+
+            result = tuple(map(fresh, result)) if type(result) is tuple else fresh(result)
+        outputs = result if isinstance(result, tuple) else (result,)
+        ctx.mark_non_differentiable(*(item for item in outputs if isinstance(item, torch.Tensor)))
+        return result
