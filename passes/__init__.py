@@ -6,7 +6,10 @@ from fxcost.passes.estimate_memory import EstimateMemory
 from fxcost.passes.estimate_time import EstimateTime
 from fxcost.passes.fuse_contractions import FuseContractions
 from fxcost.passes.measure_hot_ops import MeasureHotOps
+from fxcost.passes.partition_stages import PartitionStages
+from fxcost.passes.recompute import Recompute
 from fxcost.passes.shape_prop import ShapeProp
+from fxcost.passes.split_stages import SplitStages
 
 __all__ = [
     "BackwardCost",
@@ -15,5 +18,8 @@ __all__ = [
     "EstimateTime",
     "FuseContractions",
     "MeasureHotOps",
+    "PartitionStages",
+    "Recompute",
     "ShapeProp",
+    "SplitStages",
 ]

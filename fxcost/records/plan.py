@@ -100,6 +100,11 @@ class InputRecord:
     requires_grad: bool = False
     batch_dim: int | None = None
 
+    def __post_init__(self) -> None:
+        counted = self.kind in ("tuple", "list", "dict", "object")
+        if not (len(self.shape) == 1 if counted else self.kind in ("tensor", "constant")):
+            raise ValueError(f"an input of kind {self.kind!r} is malformed")
+
 
 @dataclass(frozen=True, slots=True)
 class PlanRecord:
@@ -125,6 +130,8 @@ class PlanRecord:
     inputs: tuple[InputRecord, ...]  # of (args, kwargs, target)
     fingerprint: str  # of the names and shapes of the model's parameters
     needs_loss_fn: bool
+    autocast: str | None
+    opaque: tuple[str, ...]  # the modules that were kept as one op
     warnings: tuple[str, ...]  # the plan's own; the report has more
 
     def __post_init__(self) -> None:

@@ -1,0 +1,145 @@
+"""`Plan`: what `plan` returns. Reading one needs no torch."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from fxcost.api.report import Report
+from fxcost.api.result import Result
+from fxcost.errors import UsageError
+from fxcost.records.plan import Action, Alternative, PlanRecord, StageRecord
+from fxcost.records.units import format_seconds
+
+if TYPE_CHECKING:
+    from torch import fx
+
+    from fxcost.runtime.pipeline import Pipeline
+    from fxcost.runtime.retracing import Retracer
+
+
+class Plan(Result):
+    """How to spread a model over ranks, in bytes and seconds. It comes from `fxcost.plan` or `fxcost.load`."""
+
+    _record: PlanRecord
+
+    def __init__(
+        self,
+        record: PlanRecord,
+        example: Any = None,
+        loss_fn: Callable[..., Any] | None = None,
+        opaque: tuple[Any, ...] = (),
+    ) -> None:
+        self._record, self._example, self._loss_fn, self._opaque = record, example, loss_fn, opaque
+
+    @property
+    def stages(self) -> tuple[StageRecord, ...]:
+        """Each has `rank`, `modules`, `cut`, and `time`: that of one micro-batch, both ways."""
+        return self._record.stages
+
+    @property
+    def ranks(self) -> int:
+        """The depth of one pipeline."""
+        return len(self._record.ranks)
+
+    @property
+    def data_parallel(self) -> int:
+        return self._record.data_parallel
+
+    @property
+    def microbatches(self) -> int:
+        """In each replica."""
+        return self._record.microbatches
+
+    @property
+    def schedule(self) -> str:
+        return self._record.schedule
+
+    @property
+    def step_time(self) -> float:
+        """The schedule, the summing of gradients, and the optimizer."""
+        return self._record.step_time
+
+    @property
+    def bubble(self) -> float:
+        return self._record.bubble
+
+    @property
+    def peak_memory(self) -> list[int]:
+        """One entry for each rank."""
+        return [rank.memory.peak for rank in self._record.ranks]
+
+    @property
+    def throughput(self) -> float:
+        """Samples a second."""
+        return self._record.throughput
+
+    @property
+    def mfu(self) -> float:
+        """The model's FLOPs, recomputation left out, as a share of what the devices could do in the step."""
+        return self._record.mfu
+
+    @property
+    def measured_share(self) -> float:
+        return self._record.measured_share
+
+    @property
+    def limited_by(self) -> str:
+        """One of "op", "memory", "link", "bubble" or "compute". Printing the plan says more."""
+        return self._record.limited_by
+
+    @property
+    def baselines(self) -> dict[str, Alternative]:
+        """Those of "blocks" and "params" that exist, under this plan's schedule and micro-batches."""
+        return {each.split: each for each in self._record.baselines}
+
+    @property
+    def runners_up(self) -> tuple[Alternative, ...]:
+        return self._record.runners_up
+
+    @property
+    def report(self) -> Report:
+        """The analysis of one micro-batch of the unsplit model."""
+        return Report(self._record.report)
+
+    def actions(self, rank: int) -> list[Action]:
+        """What `rank` runs, in order: (stage, kind, microbatch, start, end), with the simulated times."""
+        if rank not in range(self.ranks):
+            raise UsageError(f"The plan has ranks 0 to {self.ranks - 1}, and no rank {rank!r}.")
+        return self._record.actions(rank)
+
+    def split(self, model: Any) -> "list[fx.GraphModule]":
+        """The stages as modules that share the model's parameters, for one micro-batch in one process.
+
+        `out = stages[0](*args, **kwargs)`, then `out = stage(*out)` for each later one, gives the model's output.
+        """
+        return self._retracer(model).chained()
+
+    def pipeline(self, model: Any, *, weights: Any = None, loss_fn: Callable[..., Any] | None = None) -> "Pipeline":
+        """This rank's part of the plan, ready to train. Call it on every rank, after `init_process_group`.
+
+        `weights` is a safetensors path, or a function that initialises a module; a meta model needs one.
+        `loss_fn` is needed again only for a plan loaded from a file.
+        """
+        from fxcost.runtime.pipeline import Pipeline
+
+        return Pipeline(self._retracer(model), weights, self._loss_fn if loss_fn is None else loss_fn)
+
+    def export(self, format: str) -> Any:
+        """The cuts for another trainer, which needs a plan that cuts between modules, as `split="whole-blocks"` does.
+
+        "split-spec" gives the `split_spec` of torch's `pipeline()`, "torchtitan" each stage's module names,
+        and "megatron" the text for `--pipeline-model-parallel-layout`.
+        """
+        from fxcost.api.plan_export import export
+
+        return export(self._record, format)
+
+    def _retracer(self, model: Any) -> "Retracer":
+        from fxcost.runtime.retracing import Retracer
+
+        return Retracer(self._record, model, self._example, self._opaque)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Plan of {self._record.report.model}: {len(self.stages)} stages on {self.ranks} ranks, {self.schedule}, "
+            f"{self.microbatches} micro-batches, {format_seconds(self.step_time)}>"
+        )

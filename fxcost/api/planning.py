@@ -1,0 +1,201 @@
+"""`plan`: cost the model at each size of micro-batch that could win, and search."""
+
+import contextlib
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxcost.api.analysis import record_with
+from fxcost.api.assembly import report_record
+from fxcost.api.options import Options
+from fxcost.api.plan import Plan
+from fxcost.api.plan_assembly import plan_record
+from fxcost.capture import annotations
+from fxcost.capture.recording import as_callable
+from fxcost.capture.tracing import graph_of
+from fxcost.costs.optimizers import Optimizer
+from fxcost.errors import FxcostWarning, GuardError, TraceError, UsageError
+from fxcost.hardware.catalogue import resolve_device
+from fxcost.hardware.device import Device
+from fxcost.passes import BackwardCost, CountFlops, EstimateMemory, EstimateTime, ShapeProp
+from fxcost.passes._chain import CostedFlow, cluster_of
+from fxcost.passes.partition_stages import best_layouts
+from fxcost.planner.choices import Choices
+from fxcost.planner.search import Shape
+from fxcost.records.limits import MAX_MICROBATCHES, MAX_RANKS, whole_number
+from fxcost.runtime.batches import tensors_of
+from fxcost.runtime.inputs import Inputs
+
+
+def plan(
+    model: Any,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    ranks: int,
+    device: Any = None,
+    memory_limit: int | float | str | None = None,
+    microbatches: int | str = "auto",
+    schedule: str = "auto",
+    split: str | Sequence[str] = "auto",
+    recompute: str | bool = "auto",
+    stages_per_rank: int | str = "auto",
+    data_parallel: int = 1,
+    batch_dims: Any = 0,
+    autocast: torch.dtype | str | None = None,
+    optimizer: str | Optimizer | None = "adamw",
+    loss_fn: Callable[[Any, Any], Any] | None = None,
+    target: Any = None,
+    measurements: Any = "auto",
+    rules: Mapping[Any, Callable[..., Any]] | None = None,
+    opaque: Any = (),
+    discount_masked: bool = False,
+) -> Plan:
+    """The fastest way to train on this batch that fits, on `data_parallel` pipelines of `ranks` devices each.
+
+    `args` is one whole step's batch. `device` may be a list with one entry for each rank. Whatever is
+    "auto" is searched. `split` may also be "whole-blocks" (the best cuts between repeated blocks),
+    "blocks" (equal numbers of them), "params", or the modules at which the stages start. `recompute` may
+    also be "none" or "full". The other options are those of `analyze`.
+    """
+    choices = Choices.checked(microbatches, schedule, stages_per_rank, split, recompute, memory_limit)
+    ranks = whole_number("ranks", ranks, MAX_RANKS)
+    grid = [(ranks, whole_number("data_parallel", data_parallel, 64 * MAX_RANKS))]
+    devices = devices_of(device, ranks)
+    options = Options.checked(
+        device=devices[0],
+        autocast=autocast,
+        optimizer=optimizer,
+        loss_fn=loss_fn,
+        target=target,
+        measurements=measurements,
+        rules=rules,
+        opaque=opaque,
+        discount_masked=discount_masked,
+    )
+    return plan_over(grid, model, Inputs.given(args, kwargs, target, batch_dims), devices, choices, options)
+
+
+def devices_of(device: Any, ranks: int) -> list[Device]:
+    if not isinstance(device, list | tuple):
+        return [resolve_device(device)] * ranks
+    if len(device) != ranks:
+        raise UsageError(
+            f"device lists {len(device)} devices for {ranks} ranks. Give one for each rank, or one for all."
+        )
+    return [resolve_device(each) for each in device]
+
+
+def plan_over(
+    grid: Sequence[tuple[int, int]],
+    model: Any,
+    inputs: Inputs,
+    devices: Sequence[Device],
+    choices: Choices,
+    options: Options,
+) -> Plan:
+    """`grid` has the pairs (ranks, replicas) to choose from."""
+    model, batch = as_callable(model), inputs.size
+    resident = sum({id(tensor): tensor.nbytes for tensor, _ in tensors_of(inputs.tree)}.values())
+    sizes = _Sizes(model, inputs, list(dict.fromkeys(devices)), options)
+
+    def shapes(ranks: int, replicas: int) -> list[Shape]:
+        padded = [*devices, *[devices[-1]] * ranks][:ranks]
+        cluster = cluster_of(padded, replicas, resident, choices.memory_limit)
+        counts = [count for count in _counts(batch, replicas) if choices.microbatches in (None, count)]
+        return [Shape(cluster, count, batch // replicas // count) for count in counts]
+
+    wanted = [shape for pair in grid for shape in shapes(*pair)]
+    if not wanted:
+        raise _indivisible(batch, min(replicas for _, replicas in grid), choices.microbatches)
+    replicas = min(shape.cluster.replicas for shape in wanted)
+    with _progress_bar() as progress:
+        try:
+            layouts = best_layouts(
+                choices, wanted, lambda ranks: shapes(ranks, replicas), sizes.costed, progress=progress
+            )
+        finally:
+            sizes.raise_if_all_failed()
+    chain = layouts[0].pricing.chain
+    size, (graph_module, costed) = next(item for item in sizes.traced.items() if item[1][1].chain is chain)
+    EstimateMemory(options.device, optimizer=options.optimizer)(graph_module)
+    example = inputs.part(0, size)
+    notes = [f"No smaller micro-batch could be traced: {sizes.refused[at]}" for at in sizes.blocking(size)]
+    record = plan_record(
+        layouts, costed, graph_module, report_record(graph_module), model, example, devices, options, notes
+    )
+    for message in (*costed.tape.warnings, *record.warnings):
+        warnings.warn(message, FxcostWarning, stacklevel=3)
+    return Plan(record, example.tree, options.loss_fn, options.opaque)
+
+
+class _Sizes:
+    """The model, costed at each size of micro-batch that is asked for. It may refuse some, as BatchNorm does 1."""
+
+    def __init__(self, model: Any, inputs: Inputs, kinds: Sequence[Device], options: Options) -> None:
+        self._model, self._inputs, self._kinds, self._options = model, inputs, kinds, options
+        self.traced: dict[int, tuple[fx.GraphModule, CostedFlow]] = {}
+        self.refused: dict[int, Exception] = {}
+
+    def costed(self, size: int) -> CostedFlow | None:
+        if size not in self.traced and size not in self.refused:
+            try:
+                tape = record_with(self._options, self._model, *self._inputs.part(0, size).tree)
+            except (TraceError, GuardError) as error:
+                self.refused[size] = error
+                return None
+            options, graph_module, times = self._options, graph_of(tape), []
+            for each in (
+                ShapeProp(),
+                CountFlops(rules=options.rules, discount_masked=options.discount_masked),
+                BackwardCost(),
+            ):
+                each(graph_module)
+            for device in reversed(self._kinds):
+                EstimateTime(device, measurements=options.measurements)(graph_module)
+                times.insert(0, annotations.peek(graph_module, "EstimateTime"))
+            self.traced[size] = graph_module, CostedFlow(times, options.optimizer)
+        return self.traced[size][1] if size in self.traced else None
+
+    def blocking(self, size: int) -> list[int]:
+        """The refused size just below `size`, if the whole batch had to go in one piece because of it."""
+        return [max(self.refused)] if self.refused and size == self._inputs.size == min(self.traced) else []
+
+    def raise_if_all_failed(self) -> None:
+        if self.refused and not self.traced:
+            raise self.refused[max(self.refused)]
+
+
+@functools.lru_cache(maxsize=64)
+def _counts(batch: int, replicas: int) -> tuple[int, ...]:
+    """The numbers of micro-batches that share a replica's samples evenly."""
+    share = 0 if batch % replicas else batch // replicas
+    return tuple(count for count in range(1, min(share, MAX_MICROBATCHES) + 1) if share % count == 0)
+
+
+def _indivisible(batch: int, replicas: int, microbatches: int | None) -> UsageError:
+    if batch % replicas:
+        return UsageError(f"A batch of {batch} cannot be shared by {replicas} replicas. Use a multiple of {replicas}.")
+    each = f" over {replicas} replicas" * (replicas > 1)
+    offer = ", ".join(map(str, _counts(batch, replicas)))
+    return UsageError(
+        f"A batch of {batch}{each} does not divide into {microbatches} micro-batches. Choose from {offer}."
+    )
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[float], None]]:
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda done: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
+        task = bar.add_task("Planning", total=1.0)
+        yield lambda done: bar.update(task, completed=max(done, bar.tasks[0].completed))

@@ -1,0 +1,140 @@
+"""A model as the planner sees it: a row of ops for one micro-batch. Position k is the cut before op k."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from fxcost.planner.occupancy import StageMemory
+
+# The columns of a table of costs. Seconds come first, then bytes.
+FORWARD, BACKWARD, WEIGHT, REPLAY, ACCUMULATE, LATE_ACCUMULATE, OPTIMIZER = range(7)
+PARAMS, STATE, GRADS, SCRATCH, COPIES, DEFERRED = range(7, 13)
+COLUMNS = 13
+
+Regions = tuple[tuple[int, int], ...]
+
+
+class Activation(NamedTuple):
+    """A storage that op `born` allocates."""
+
+    size: int
+    born: int
+    reads: tuple[int, ...]  # the later ops that take it, in order
+    saved: bool  # whether autograd holds it
+
+
+class Shared(NamedTuple):
+    """Costs that fall once on each stage that has one of `users`: tied weights, and values that are made again."""
+
+    users: tuple[int, ...]
+    costs: np.ndarray  # [kind of device, column]
+
+
+@dataclass(eq=False)
+class Chain:
+    """BACKWARD includes WEIGHT, the part that can be put off, and REPLAY, the model's own recomputation.
+
+    ACCUMULATE is the time to add a micro-batch's gradients to the earlier ones, and includes
+    LATE_ACCUMULATE, that of the weights whose gradient can be put off. STATE is parameters, buffers and
+    optimizer state; SCRATCH, the optimizer's temporaries; COPIES, what a stage saves of the values that
+    it makes again; DEFERRED, what the weight half of backward needs.
+    """
+
+    costs: np.ndarray  # [kind of device, op, column]
+    shared: Sequence[Shared]
+    activations: Sequence[Activation]
+    working: np.ndarray  # [op]: the most that is alive while it runs, either way, beyond what is saved up to it
+    crossing: np.ndarray  # [position]: the bytes sent forward
+    returning: np.ndarray  # [position]: the bytes of gradient sent back
+    roughness: np.ndarray  # [position]: 0 between blocks, up to 1 inside a module, infinite where no cut can be
+    saves: np.ndarray  # [op]: whether it saves anything
+    last_replay: np.ndarray  # [op]: the share of its forward that runs again if it is a region's last op to save
+    replayable: np.ndarray  # [op]: whether it can be in a region
+    opens: np.ndarray  # [op]: whether a region can start at it
+    blocks: Sequence[int]  # where each repeated block starts
+    layers: Sequence[int]  # those positions, and the one after the last block
+    # The exact memory of ops [start, stop), given its regions, whether backward is split, and whether
+    # its inputs come from a stage on the same rank.
+    measure: Callable[[int, int, Regions, bool, bool], StageMemory]
+    optimizer_peak: Callable[[Sequence[tuple[int, int]]], int]  # the exact SCRATCH of a rank with these ranges
+
+    def __len__(self) -> int:
+        return self.costs.shape[1]
+
+    @cached_property
+    def prefix(self) -> np.ndarray:
+        return running_sum(self.costs, axis=1)
+
+    @cached_property
+    def uses(self) -> np.ndarray:
+        """[position, shared]: how many of its users come before."""
+        uses = np.zeros((len(self), len(self.shared)), np.int32)
+        for index, shared in enumerate(self.shared):
+            uses[list(shared.users), index] = 1
+        return running_sum(uses)
+
+    @cached_property
+    def shared_costs(self) -> np.ndarray:
+        """[kind of device, shared, column]."""
+        rows = [shared.costs[:, None] for shared in self.shared]
+        return np.concatenate([self.costs[:, :0], *rows], axis=1)
+
+    @cached_property
+    def totals(self) -> np.ndarray:
+        """[kind of device, column], for the model in one piece."""
+        return self.prefix[:, -1] + self.shared_costs.sum(axis=1)
+
+    @cached_property
+    def kept(self) -> np.ndarray:
+        """[position]: the saved bytes that the ops before it have allocated."""
+        saved = [each for each in self.activations if each.saved]
+        return running_sum(np.bincount([a.born for a in saved], [a.size for a in saved], len(self)).astype(float))
+
+    @cached_property
+    def unsaved(self) -> np.ndarray:
+        """[position]: the bytes that cross it and that autograd does not hold."""
+        change = np.zeros(len(self) + 2)
+        for each in self.activations:
+            if each.reads and not each.saved:
+                change[each.born + 1] += each.size
+                change[each.reads[-1] + 1] -= each.size
+        return np.minimum(change.cumsum()[:-1], self.crossing)
+
+    @cached_property
+    def valid(self) -> np.ndarray:
+        """The positions at which a stage can start, the first left out."""
+        return np.flatnonzero(np.isfinite(self.roughness[1:-1])) + 1
+
+    @cached_property
+    def distinct(self) -> np.ndarray:
+        """The valid positions that are worth trying. Of those that only free ops part, the best stands for all."""
+        weighty = self.costs[0][:, [FORWARD, BACKWARD, STATE]].any(axis=1)
+        weighty[[user for shared in self.shared if shared.costs[0, STATE] for user in shared.users]] = True
+        valid = self.valid
+        run = running_sum(weighty.astype(np.int64))[valid]
+        order = np.lexsort((self.roughness[valid], self.crossing[valid] + self.returning[valid], run))
+        best = valid[order[np.unique(run[order], return_index=True)[1]]]
+        return np.union1d(best, np.intersect1d(valid, self.layers)).astype(np.int64)
+
+
+def running_sum(values: np.ndarray, axis: int = 0) -> np.ndarray:
+    """Sums of the first 0, 1, ... entries."""
+    return np.insert(values.cumsum(axis=axis), 0, 0, axis=axis)
+
+
+class RangeMax:
+    """The largest of `values[start:stop]` for arrays of ranges, each in constant time."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        rows = [values]
+        while 2 ** len(rows) <= len(values):
+            half = 2 ** (len(rows) - 1)
+            rows.append(np.concatenate([np.maximum(rows[-1][:-half], rows[-1][half:]), rows[-1][-half:]]))
+        self._table = np.array(rows)
+
+    def __call__(self, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
+        level = np.frexp(stop - start)[1] - 1
+        return np.maximum(self._table[level, start], self._table[level, stop - (1 << level)])

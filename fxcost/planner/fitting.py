@@ -1,0 +1,147 @@
+"""Settling one partition: the least recomputation that fits each rank, checked against exact memory."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fxcost.planner import chain as column
+from fxcost.planner.occupancy import FORWARD, HELD, StageMemory, peaks
+from fxcost.planner.pricing import Prices, Pricing
+from fxcost.planner.recomputation import NOTHING, Option
+
+MOST_CHOICES = 96  # kept for a rank as its stages' options are combined
+MOST_CHECKS = 6  # of one rank's exact memory, times the number by which it falls short of SMALL ops
+SMALL = 200
+
+Choice = tuple[Option, ...]  # one for each of a rank's stages
+
+
+@dataclass(eq=False)
+class Layout:
+    """A partition with everything about it decided."""
+
+    pricing: Pricing
+    cuts: tuple[int, ...]  # each stage's start, and then the end
+    prices: Prices
+    options: list[Option]  # for each stage
+    sizes: list[StageMemory]  # for each stage
+    peaks: list[int]  # for each rank
+    split: str = "auto"
+
+    @cached_property
+    def replay(self) -> np.ndarray:
+        return np.array([[option.time] for option in self.options])
+
+    @cached_property
+    def durations(self) -> np.ndarray:
+        """[stage, kind of action]."""
+        return self.pricing.durations(self.prices, self.replay)[..., 0]
+
+    @cached_property
+    def step_time(self) -> float:
+        return float(self.pricing.step_times(self.prices, self.replay)[0])
+
+    @property
+    def shortfall(self) -> int:
+        """The most that a rank lacks; not above zero where all fit."""
+        return max(peak - limit for peak, limit in zip(self.peaks, self.pricing.cluster.limits, strict=True))
+
+    @property
+    def score(self) -> float:
+        smoothing = self.pricing.smoothing(np.array(self.cuts)) if self.split == "auto" else 1.0
+        return self.step_time * float(smoothing)
+
+
+def settle(pricing: Pricing, cuts: np.ndarray, split: str) -> Layout:
+    """The layout for `cuts` [edge, 1]. A rank that cannot fit gets the choice that comes nearest."""
+    prices, edges = pricing.prices(cuts), tuple(cuts[:, 0].tolist())
+    options: dict[int, Option] = {}
+    sizes: dict[int, StageMemory] = {}
+    rank_peaks = []
+    for index, stages in enumerate(pricing.events.stages_of.tolist()):
+        rank = _Rank(pricing, prices, edges, index)
+        choice = rank.choose()
+        options.update(zip(stages, choice, strict=True))
+        sizes.update(zip(stages, rank.measure(choice), strict=True))
+        rank_peaks.append(round(rank.peak(choice)))
+    order = range(pricing.events.stages)
+    return Layout(pricing, edges, prices, [options[s] for s in order], [sizes[s] for s in order], rank_peaks, split)
+
+
+class _Rank:
+    def __init__(self, pricing: Pricing, prices: Prices, cuts: tuple[int, ...], rank: int) -> None:
+        self.pricing, self.rank, self.limit = pricing, rank, pricing.cluster.limits[rank]
+        self.stages = pricing.events.stages_of[rank].tolist()
+        self.ranges = [(cuts[stage], cuts[stage + 1]) for stage in self.stages]
+        costs = prices.rank_costs[rank, :, 0]
+        self.fixed = pricing.cluster.resident + costs[column.STATE]
+        self.stepping = costs[column.GRADS] + pricing.chain.optimizer_peak(self.ranges)
+        self.twice = prices.costs[self.stages, column.GRADS, 0].sum() - costs[column.GRADS]
+
+    def measure(self, choice: Choice) -> list[StageMemory]:
+        return [
+            self.pricing.chain.measure(start, stop, option.regions, self.pricing.split, stage - 1 in self.stages)
+            for stage, (start, stop), option in zip(self.stages, self.ranges, choice, strict=True)
+        ]
+
+    def peak(self, choice: Choice) -> float:
+        return float(self._peaks(np.array(self.measure(choice), float)[..., None])[0])
+
+    def _peaks(self, sizes: np.ndarray) -> np.ndarray:
+        running = peaks(self.pricing.moments[self.rank][None], sizes[None])[0] - self.twice
+        return self.fixed + np.maximum(running, self.stepping)
+
+    def choose(self) -> Choice:
+        plain, mode = (NOTHING,) * len(self.stages), self.pricing.recompute
+        hopeless = self.fixed + self.stepping > self.limit and self.peak(plain) == self.fixed + self.stepping
+        if mode == "none" or (mode == "auto" and (hopeless or self.peak(plain) <= self.limit)):
+            return plain
+        choices = self._choices()
+        sizes = np.repeat(np.array(self.measure(plain), float)[..., None], len(choices), axis=2)
+        sizes[:, HELD] -= np.array([[option.freed for option in choice] for choice in choices]).T
+        relief = np.array([[option.relief for option in choice] for choice in choices]).T
+        sizes[:, FORWARD : FORWARD + 5] -= relief[:, None]
+        guesses = self._peaks(sizes)
+        leanest = int(guesses.argmin())
+        if mode == "full":
+            return choices[leanest]
+
+        # Each exact figure corrects the guesses, which then point at the next choice worth checking.
+        exact, best, error = {0: self.peak(plain)}, len(choices), 0.0
+        checks = MOST_CHECKS * max(SMALL // sum(stop - start for start, stop in self.ranges), 1)
+        doubt = 0.01 * self.limit if checks == MOST_CHECKS else np.inf
+        for _ in range(checks):
+            likely = [at for at in range(best) if at not in exact and guesses[at] + error <= self.limit + doubt]
+            if not likely:
+                break
+            at = likely[0]
+            exact[at] = self.peak(choices[at])
+            if exact[at] <= self.limit:
+                best = at
+            error = exact[at] - guesses[at]
+            doubt = doubt if np.isinf(doubt) else 0.0
+        if best == len(choices):
+            exact[leanest] = self.peak(choices[leanest])
+            best = min(exact, key=exact.__getitem__)
+        return choices[best]
+
+    def _choices(self) -> list[Choice]:
+        """By rising time and falling memory."""
+        pricing = self.pricing
+        front: list[tuple[float, float, Choice]] = [(0.0, 0.0, ())]
+        for stage, (start, stop) in zip(self.stages, self.ranges, strict=True):
+            waiting = pricing.in_flight[stage] - 1
+            options = pricing.recomputation.options(start, stop, pricing.kinds[stage])
+            own = _front([(o.time, waiting * o.freed + o.relief + 1e-3 * o.freed, (o,)) for o in options])
+            front = _front([(a[0] + b[0], a[1] + b[1], a[2] + b[2]) for a in front for b in own])
+        return [choice for _, _, choice in front]
+
+
+def _front(points: list[tuple[float, float, Choice]]) -> list[tuple[float, float, Choice]]:
+    """The first, and those that save more than any quicker one does."""
+    kept = points[:1]
+    for point in sorted(points, key=lambda point: (point[0], -point[1])):
+        if point[1] > kept[-1][1]:
+            kept.append(point)
+    return [kept[at] for at in np.unique(np.linspace(0, len(kept) - 1, MOST_CHOICES).round().astype(int))]

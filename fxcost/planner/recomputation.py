@@ -1,0 +1,176 @@
+"""Which runs of ops to compute again during backward, so that their activations need not be held.
+
+A region frees what is made and last read inside it, holds its inputs, and costs its forward up to the
+last op that saves. At a price in seconds for a byte, the best set of regions is a shortest path. A
+ladder of prices gives sets from nearly free to thorough, and splicing neighbours fills the gaps.
+"""
+
+import itertools
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from fxcost.planner.chain import FORWARD, Chain, RangeMax, Regions, running_sum
+
+LONGEST = 192  # ops in a region
+PRICES = (0.04, 0.12, 0.35, 0.9, 2.5, 1000.0)  # as multiples of the model's forward time for each saved byte
+SPLICES = 12  # between two neighbouring prices
+
+
+class Option(NamedTuple):
+    """One way to recompute in a stage."""
+
+    time: float
+    freed: float  # of what the stage holds between forward and backward
+    relief: float  # of its peak, where one region at a time is alive again
+    regions: Regions
+
+
+NOTHING = Option(0.0, 0.0, 0.0, ())
+
+
+class Rung(NamedTuple):
+    """The whole chain at one price, spread over its ops so that any range can be estimated."""
+
+    kept: np.ndarray  # [position], as `Chain.kept`
+    peak: RangeMax
+    time: np.ndarray  # [kind of device, position]
+
+
+class Recomputation:
+    def __init__(self, chain: Chain) -> None:
+        self.chain = chain
+        self.curve = chain.kept[1:] + chain.working
+        self.plain = Rung(chain.kept, RangeMax(self.curve), np.zeros(chain.prefix.shape[:2]))
+        self._options: dict[tuple[int, int, int], list[Option]] = {}
+
+    def time(self, regions: Regions, kind: int) -> float:
+        return float(sum(self._times(np.array(start), np.array(stop), kind) for start, stop in regions))
+
+    @cached_property
+    def ladder(self) -> list[Rung]:
+        """From no recomputation to the most."""
+        chain, rungs = self.chain, [self.plain]
+        for regions in dict.fromkeys(self._best(0, len(chain), [self._balanced_size])[0]):
+            if not regions:
+                continue
+            region = np.full(len(chain), -1)
+            freed, time = np.zeros(len(chain)), np.zeros(chain.costs.shape[:2])
+            for index, (start, stop) in enumerate(regions):
+                region[start:stop] = index
+                forward = chain.costs[:, start:stop, FORWARD]
+                time[:, start:stop] = forward * self.time(((start, stop),), 0) / (forward[0].sum() or 1.0)
+            for each in chain.activations:
+                if each.saved and region[each.born] == region[(each.born, *each.reads)[-1]] >= 0:
+                    freed[each.born] += each.size
+            relief, kept = np.zeros(len(chain) + 1), np.diff(chain.kept) - freed
+            for start, stop in regions:
+                relief[stop] = self._bytes[0][stop, stop - start]
+                kept[start] += freed[start:stop].sum() - relief[stop]
+            rungs.append(Rung(running_sum(kept), RangeMax(self.curve - relief.cumsum()[:-1]), running_sum(time, 1)))
+        return rungs
+
+    def options(self, start: int, stop: int, kind: int) -> list[Option]:
+        """Ways to recompute in the stage of ops [start, stop), by rising time."""
+        if (start, stop, kind) not in self._options:
+            saved = self.chain.kept[stop] - self.chain.kept[start]
+            found: dict[Regions, None] = {}
+            for ladder in self._best(start, stop, [saved, saved / 2, saved / 4, saved / 9, self._balanced_size]):
+                for light, heavy in itertools.pairwise(dict.fromkeys([(), *ladder])):
+                    # The early regions go first: their activations are the ones that wait longest.
+                    for count in {-(-len(heavy) * step // SPLICES) for step in range(1, SPLICES + 1)} - {0}:
+                        found[heavy[:count] + tuple(r for r in light if r[0] >= heavy[count - 1][1])] = None
+            options = [self._option(start, stop, kind, regions) for regions in found]
+            self._options[start, stop, kind] = [NOTHING, *sorted(options)]
+        return self._options[start, stop, kind]
+
+    def _option(self, start: int, stop: int, kind: int, regions: Regions) -> Option:
+        first, last = np.array(regions).T
+        net, inner = self._bytes
+        freed = np.where(first == start, inner[last, last - first], net[last, last - first])
+        relief = np.zeros(stop - start + 1)
+        relief[last - start] = freed
+        curve = self.curve[start:stop]
+        lower = curve.max() - (curve - relief.cumsum()[:-1]).max()
+        return Option(float(self._times(first, last, kind).sum()), float(freed.sum()), float(lower), regions)
+
+    @cached_property
+    def _balanced_size(self) -> float:
+        """The size of region at which the inputs of all weigh as much as the inside of one."""
+        crossing = self.chain.crossing[self.chain.crossing > 0]
+        return 1.5 * float(np.sqrt(self.chain.kept[-1] * np.quantile(crossing, 0.1))) if len(crossing) else np.inf
+
+    @cached_property
+    def _bytes(self) -> tuple[np.ndarray, np.ndarray]:
+        """[stop, length]: what a region frees after paying for its inputs, and before."""
+        longest = min(LONGEST, len(self.chain))
+        inner, inputs = np.zeros((2, len(self.chain) + 1, longest + 1))
+
+        def add(table: np.ndarray, first: int, last: int, size: int) -> None:
+            if last - first < longest:
+                table[last + 1, last + 1 - first] += size
+
+        for size, born, reads, saved in self.chain.activations:
+            if saved:
+                add(inner, born, reads[-1] if reads else born, size)
+                continue
+            for earlier, read in itertools.pairwise((born, *reads)):
+                add(inputs, read, read, size)
+                add(inputs, earlier, read, -size)
+        for table in (inner, inputs):  # from spans to the regions that contain them
+            table.cumsum(axis=1, out=table)
+            for length in range(1, longest + 1):
+                table[1:, length] += table[:-1, length - 1]
+        return inner - inputs, inner
+
+    @cached_property
+    def _last_saver(self) -> np.ndarray:
+        """[position]: the last op before it that saves, or -1."""
+        return np.insert(np.maximum.accumulate(np.where(self.chain.saves, np.arange(len(self.chain)), -1)), 0, -1)
+
+    def _times(self, start: np.ndarray, stop: np.ndarray, kind: int) -> np.ndarray:
+        chain, last = self.chain, self._last_saver[stop]
+        before = chain.prefix[kind, :, FORWARD]
+        time = before[last] - before[start] + chain.costs[kind, last, FORWARD] * chain.last_replay[last]
+        return np.where(last >= start, time, 0.0)
+
+    def _best(self, start: int, stop: int, sizes: list[float]) -> list[list[Regions]]:
+        """For each largest size of a region, the best regions at each of PRICES."""
+        chain = self.chain
+        net, inner = (table[start + 1 : stop + 1, 1 : stop - start + 1] for table in self._bytes)
+        ends = np.arange(start + 1, stop + 1)[:, None]
+        firsts = ends - np.arange(1, net.shape[1] + 1)
+        allowed = firsts >= start
+        firsts = np.maximum(firsts, start)
+        barriers = running_sum(~chain.replayable)
+        allowed &= chain.opens[firsts] & (barriers[ends] == barriers[firsts])
+        net = np.where(firsts == start, inner, net)  # a stage holds its inputs anyway
+        allowed &= net > 0
+        # Every region costs a little, so that of equal choices the one with fewer and shorter regions wins.
+        unit = (chain.totals[0, FORWARD] or 1.0) / len(chain)
+        times = self._times(firsts, ends, 0) + unit * (1e-3 + 1e-6 * (ends - firsts))
+        prices = np.tile(PRICES, len(sizes))[:, None] * unit * len(chain) / (chain.kept[-1] or 1.0)
+        caps = np.repeat(sizes, len(PRICES))[:, None]
+        rows = np.arange(len(prices))
+        gain = np.zeros((len(prices), stop - start + 1))
+        length = np.zeros(gain.shape, np.int64)
+        for at in range(stop - start):
+            gain[:, at + 1] = gain[:, at]
+            if len(tried := np.flatnonzero(allowed[at])):
+                worth = np.where(inner[at, tried] <= caps, prices * net[at, tried] - times[at, tried], -np.inf)
+                worth += gain[:, at - tried]
+                best = worth.argmax(axis=1)
+                length[:, at + 1] = (tried[best] + 1) * (worth[rows, best] > gain[:, at])
+                np.maximum(gain[:, at], worth[rows, best], out=gain[:, at + 1])
+        paths = [_walk_back(row, start) for row in length.tolist()]
+        return [paths[at : at + len(PRICES)] for at in range(0, len(paths), len(PRICES))]
+
+
+def _walk_back(lengths: list[int], start: int) -> Regions:
+    regions, at = [], len(lengths) - 1
+    while at:
+        if lengths[at]:
+            regions.append((start + at - lengths[at], start + at))
+        at -= lengths[at] or 1
+    return tuple(reversed(regions))

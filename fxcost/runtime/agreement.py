@@ -1,0 +1,49 @@
+"""Making all ranks succeed or fail together, so that none waits for a message that will not come."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fxcost.errors import PlanError
+
+Found = TypeVar("Found")
+
+
+def together(
+    work: Callable[[], Found], device: torch.device, facts: Callable[[Found], dict[str, Any]] = lambda found: {}
+) -> Found:
+    """`work()`, which sends nothing. It raises on every rank if it does on any, or if their `facts` differ.
+
+    `facts` maps the message for a difference to what must be equal.
+    """
+    failure: Exception | None = None
+    try:
+        found = work()
+        digests = {message: _digest(fact) for message, fact in facts(found).items()}
+    except Exception as error:
+        failure, digests = error, {}
+    mine = _digest(list(digests.values()))
+    extremes = torch.tensor([mine, -mine, failure is not None], device=device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    highest, lowest, failed = extremes.tolist()
+    if not failed and highest == -lowest:
+        return found
+
+    reports: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(reports, (failure and f"{type(failure).__name__}: {failure}", digests))
+    if failure:
+        raise failure
+    for rank, (problem, _) in enumerate(reports):
+        if problem:
+            raise PlanError(f"Rank {rank} stopped with {problem}")
+    first = reports[0][1]
+    rank, theirs = next((rank, theirs) for rank, (_, theirs) in enumerate(reports) if theirs != first)
+    message = next((message for message in first if theirs.get(message) != first[message]), "made different calls.")
+    raise PlanError(f"Ranks 0 and {rank} {message}")
+
+
+def _digest(fact: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(fact).encode(), digest_size=7).digest())

@@ -1,0 +1,177 @@
+"""One rank's stages and schedule for inputs of one shape, in one mode."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from fxcost.capture import trees
+from fxcost.capture.graphs import partial_graph
+from fxcost.capture.meta_mode import constant_data
+from fxcost.capture.tape import STATE_KINDS, Step, Tape, Value
+from fxcost.errors import FxcostError, FxcostWarning, UsageError
+from fxcost.planner.events import Events
+from fxcost.planner.schedules import SPLIT_BACKWARD
+from fxcost.runtime import losses
+from fxcost.runtime.batches import merge_batch
+from fxcost.runtime.deferral import Deferral
+from fxcost.runtime.flow import Flow, ancestors
+from fxcost.runtime.inputs import Inputs
+from fxcost.runtime.retracing import Retracer
+from fxcost.runtime.stages import stage_module
+from fxcost.runtime.torch_pipelining import Compute, Schedule, Stage
+from fxcost.runtime.weights import fill
+
+
+class Seat(NamedTuple):
+    """Where this process stands."""
+
+    rank: int  # in its pipeline
+    replica: int
+    device: torch.device
+    group: dist.ProcessGroup | None  # its pipeline
+
+
+class Feed(NamedTuple):
+    """One step's data."""
+
+    parts: list[dict[Value, torch.Tensor]]  # this replica's micro-batches
+    weights: torch.Tensor | None  # [this replica's micro-batch, term of the loss]
+
+
+class Program:
+    """Building one sends nothing, so that a failure can be shared with the other ranks first."""
+
+    def __init__(self, retracer: Retracer, seat: Seat, inputs: Inputs, loss_fn: Any, backward: bool) -> None:
+        plan, self._seat, self._has_target = retracer.plan, seat, loss_fn is not None
+        batch = inputs.size
+        self._size = max(size for size in range(1, min(plan.microbatch_size, batch) + 1) if batch % size == 0)
+        self._count = batch // self._size
+        first, last = (-(-self._count * replica // plan.data_parallel) for replica in (seat.replica, seat.replica + 1))
+        self._share = slice(first, last)
+        self.tape = tape = retracer.trace(inputs.part(0, self._size).tree, loss_fn, backward)
+        try:
+            self._whole: Tape | None = retracer.trace(inputs.tree, loss_fn, backward) if self._count > 1 else tape
+        except FxcostError:  # a graph that holds for one shape
+            self._whole = None
+        self.loss = self._read_loss(backward)
+        flow = Flow(tape, self.loss.results if self.loss else tape.outputs)
+        self.random = any(step.effect.random for step in flow.ops)
+        self.trained = {id(value.tensor) for value in flow.last_grad if value.storage.kind == "param"}
+        self.changed = {id(value.tensor) for value in tape.state.values() if value.storage in flow.written}
+        if backward and not any(value.requires_grad for value in flow.results):
+            raise UsageError("The loss needs no gradient. Unfreeze a parameter, or call `evaluate`.")
+
+        counted = [each for term in (self.loss.terms if self.loss else ()) for each in (term.counted or ())[:2]]
+        self._prelude = _Prelude(tape, [each for each in counted if isinstance(each, Value)], flow.checks, seat.device)
+        cuts, regions = retracer.place(flow)
+        self.boundaries = [[(str(value.spec), grad) for value, grad in flow.crossing(cut)] for cut in cuts[1:-1]]
+        homes = [stage.rank * plan.data_parallel + seat.replica for stage in plan.stages]
+        self._stages = []
+        for index in (index for index, stage in enumerate(plan.stages) if stage.rank == seat.rank):
+            final, deferral = index == len(homes) - 1, Deferral()
+            piece = flow.piece(cuts[index], cuts[index + 1], False, final)
+            _make_ready(piece.steps, seat.device)
+            split = backward and plan.schedule in SPLIT_BACKWARD
+            module = stage_module(flow, piece, regions[index], final, deferral.rewrite if split else None)
+            self._stages.append(Stage(module, piece, index, homes, seat.device, seat.group, deferral))
+        self._schedule = None
+        if last > first:  # a short batch may leave a replica nothing
+            events = Events(plan.schedule, len(plan.ranks), len(self._stages), last - first)
+            self._schedule = Schedule(self._stages, events, seat.rank, backward)
+        notes = [*tape.warnings, *(self.loss.warnings() if self.loss else ())]
+        for message in (*notes, *losses.coupling_warnings(tape, self._size, self._count)):
+            warnings.warn(message, FxcostWarning, stacklevel=2)
+
+    def _read_loss(self, backward: bool) -> losses.Loss | None:
+        if losses.loss_of(self.tape) is None:
+            if backward:
+                raise UsageError("The model returns no loss. Pass it labels, or give `loss_fn` and a `target`.")
+            return None
+        whole = self._whole
+        loss = losses.read_loss(self.tape, whole, self._count)
+        factors = list(dict.fromkeys(value for term in loss.terms for value, _ in term.factors))
+        self._factors = _Prelude(whole, factors, (), self._seat.device) if whole and factors else None
+        return loss
+
+    def feed(self, inputs: Inputs) -> Feed:
+        """Every rank looks at every micro-batch, so a guard on the inputs fails on all of them."""
+        parts = [self._bind(self.tape, inputs.part(at * self._size, self._size)) for at in range(self._count)]
+        known = [self._prelude(part) for part in parts]
+        if self.loss is None:
+            return Feed(parts[self._share], None)
+        whole = self._factors(self._bind(self._factors.tape, inputs)) if self._factors else {}
+        return Feed(parts[self._share], losses.weights_of(self.loss, known, whole, self._seat.device)[self._share])
+
+    def run(self, feed: Feed) -> list[Any]:
+        """On the last stage's rank, for each micro-batch: its share of the loss and its count, or else its output."""
+        found: list[Any] = []
+
+        def compute(stage: Stage) -> Compute:
+            def call(microbatch: int, received: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+                outputs = stage.submod(*received, *(feed.parts[microbatch][value] for value in stage.piece.inputs))
+                if not stage.is_last:
+                    return outputs
+                if self.loss is None or feed.weights is None:
+                    found.append(trees.fill(self.tape.template, outputs))
+                    return ()
+                results = dict(zip(self.loss.results, outputs, strict=True))
+                share = losses.weighted(self.loss, results, feed.weights[microbatch])
+                count = results[self.loss.late_count].detach() if self.loss.late_count else share.new_zeros(())
+                found.append(torch.stack([share.detach().double(), count.double().reshape(())]))
+                return (share,)
+
+            return call
+
+        if self._schedule:
+            self._schedule.run([compute(stage) for stage in self._stages])
+        return found
+
+    def merged(self, outputs: Sequence[Any]) -> Any:
+        """The micro-batches' outputs as the batch's. A tensor's batch axis is the one that grows with the batch."""
+        parts = [trees.flatten(output).tensors for output in outputs]
+        grown = self._whole.outputs if self._whole and len(self._whole.outputs) == len(parts[0]) else None
+        merged = []
+        for at, own in enumerate(zip(*parts, strict=True)):
+            sizes = zip(own[0].shape, grown[at].spec.shape, strict=False) if grown else [(0, 1)]
+            merged.append(merge_batch(own, next((axis for axis, (a, b) in enumerate(sizes) if a != b), None)))
+        return trees.fill(self.tape.template, merged)
+
+    def _bind(self, tape: Tape, inputs: Inputs) -> dict[Value, torch.Tensor]:
+        tensors = trees.flatten(inputs.tree if self._has_target else inputs.tree[:2]).tensors
+        return dict(zip(tape.inputs, tensors, strict=True))
+
+
+class _Prelude:
+    """Works out values that follow from the inputs alone, and checks the guards that do."""
+
+    def __init__(self, tape: Tape, values: list[Value], guards: Sequence[Step], device: torch.device) -> None:
+        steps = ancestors([*guards, *(value.producer for value in values)])
+        _make_ready(steps, device, values)
+        self.tape, self._values = tape, values
+        self._written = {value.storage for step in steps for value in step.writes}
+        self._graph: Callable[..., Any] | None = None
+        if steps or values:
+            self._graph = partial_graph(tape, steps, tape.inputs, values, dict.fromkeys(steps, ()))
+
+    def __call__(self, inputs: Mapping[Value, torch.Tensor]) -> dict[Value, torch.Tensor]:
+        if self._graph is None:
+            return {}
+        with torch.no_grad():
+            given = [tensor.clone() if value.storage in self._written else tensor for value, tensor in inputs.items()]
+            return dict(zip(self._values, self._graph(*given), strict=True))
+
+
+def _make_ready(steps: Sequence[Step], device: torch.device, also: Sequence[Value] = ()) -> None:
+    """Fill or move the constants that these steps read and that the plan gave this rank no copy of."""
+    for value in (*(value for step in steps for value in step.inputs), *also):
+        tensor = value.tensor
+        if tensor is not None and value.storage.kind in STATE_KINDS and tensor.device != device:
+            if not tensor.is_meta:
+                tensor.data = tensor.data.to(device)
+            elif value.storage.kind == "buffer" and (data := constant_data(tensor)) is not None:
+                fill(tensor, device, data)
+            else:
+                raise UsageError(f"{value.name} is on the meta device and has no data. Register it as a buffer.")

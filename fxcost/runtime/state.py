@@ -1,0 +1,87 @@
+"""Which ranks hold each parameter and buffer, and keeping the copies of one tensor equal."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from fxcost.capture.tape import Tape
+from fxcost.records.plan import PlanRecord
+
+_groups: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]]" = weakref.WeakKeyDictionary()
+
+
+def group_of(ranks: Iterable[int]) -> dist.ProcessGroup | None:
+    """Every process must ask for the same groups in the same order. They are kept for later pipelines."""
+    members = tuple(sorted(ranks))
+    if len(members) == dist.get_world_size():
+        return None
+    known = _groups.setdefault(dist.group.WORLD, {})
+    if members not in known:
+        known[members] = dist.new_group(list(members))
+    return known[members]
+
+
+def state_of(model: Any, trace: Callable[[], Tape]) -> dict[str, torch.Tensor]:
+    """Parameters and buffers, a tied one under each of its names. Only a trace can tell those of a function."""
+    if not isinstance(model, torch.nn.Module):
+        return {name: value.tensor for name, value in trace().state.items() if value.tensor is not None}
+    return {**dict(model.named_parameters(remove_duplicate=False)), **dict(model.named_buffers(remove_duplicate=False))}
+
+
+class Held(NamedTuple):
+    """A tensor that this process holds."""
+
+    tensor: torch.Tensor
+    names: list[str]
+    holders: tuple[int, ...]  # global ranks: the replicas of each rank that has it
+    group: dist.ProcessGroup | None
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the copy that counts, where only one may."""
+        return self.holders[0] == dist.get_rank()
+
+
+def held_here(record: PlanRecord, state: Mapping[str, torch.Tensor]) -> list[Held]:
+    """The replicas of a rank are neighbours, since they exchange far more than stages do."""
+    replicas = record.data_parallel
+    ranks: dict[str, set[int]] = {}
+    for stage in record.stages:
+        for name in stage.state:
+            ranks.setdefault(name, set()).add(stage.rank)
+    names: dict[int, list[str]] = {}
+    for name, tensor in state.items():
+        names.setdefault(id(tensor), []).append(name)
+    held = []
+    for own in names.values():
+        homes = {rank for name in own for rank in ranks.get(name, ())} or {0}
+        holders = tuple(rank * replicas + replica for rank in sorted(homes) for replica in range(replicas))
+        group = group_of(holders) if len(holders) > 1 else None
+        if dist.get_rank() in holders:
+            held.append(Held(state[own[0]], own, holders, group))
+    return held
+
+
+def copy_from_leader(held: Iterable[Held]) -> None:
+    for each in held:
+        if len(each.holders) > 1:
+            data = each.tensor.detach().contiguous()
+            dist.broadcast(data.reshape(-1).view(torch.uint8), each.holders[0], each.group)
+            if not each.leads and not each.tensor.is_contiguous():
+                each.tensor.detach().copy_(data)
+
+
+def sum_grads(trained: Iterable[Held]) -> None:
+    pending = []
+    for tensor, _, holders, group in trained:
+        if len(holders) > 1:
+            tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad.to_dense()
+            flat = tensor.grad.contiguous()
+            pending.append((dist.all_reduce(flat, group=group, async_op=True), tensor.grad, flat))
+    for work, grad, flat in pending:
+        work.wait()
+        if flat is not grad:
+            grad.copy_(flat)

@@ -1,0 +1,47 @@
+"""`Recompute`: trade time for memory on one device."""
+
+from torch import fx
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
+
+from fxcost.capture import annotations
+from fxcost.capture.tracing import graph_of
+from fxcost.errors import PlanError
+from fxcost.passes._chain import CostedFlow, cluster_of
+from fxcost.planner.events import Events
+from fxcost.planner.fitting import settle
+from fxcost.planner.partition import edges
+from fxcost.planner.pricing import Pricing
+from fxcost.planner.recomputation import Recomputation
+from fxcost.records.units import format_bytes, parse_bytes
+from fxcost.runtime.stages import regions_of
+
+
+class Recompute(PassBase):
+    """Returns a graph whose step peaks within `memory_limit`, by default the device's, for the least added time.
+
+    Runs of nodes become checkpoint regions, which repeat their random draws and update buffers once.
+    The limit covers all that `EstimateMemory` counts. Run the costing passes again on the result.
+    """
+
+    def __init__(self, memory_limit: int | float | str | None = None) -> None:
+        self._limit = None if memory_limit is None else max(parse_bytes("memory_limit", memory_limit), 1)
+
+    def requires(self, graph_module: fx.GraphModule) -> None:
+        annotations.require(
+            graph_module, self, "ShapeProp", "CountFlops", "BackwardCost", "EstimateMemory", "EstimateTime"
+        )
+
+    def call(self, graph_module: fx.GraphModule) -> PassResult:
+        costed, device = CostedFlow.of(graph_module, whole=True), annotations.peek(graph_module, "EstimateTime").device
+        cluster = cluster_of([device], 1, costed.input_bytes, self._limit)
+        if annotations.peek(graph_module, "EstimateMemory").memory.peak <= cluster.limits[0]:
+            return PassResult(graph_module, False)
+        pricing = Pricing(Recomputation(costed.chain), cluster, Events("1f1b", 1, 1, 1), "auto")
+        layout = settle(pricing, edges(costed.chain, ()), "given")
+        if layout.shortfall > 0:
+            raise PlanError(
+                f"Recomputation brings the peak down to {format_bytes(layout.peaks[0])}, which is "
+                f"{format_bytes(layout.shortfall)} over the limit. Raise it, shrink the batch, or use fxcost.plan."
+            )
+        regions = regions_of(costed.flow, costed.tape.steps, layout.options[0].regions)
+        return PassResult(graph_of(costed.tape, regions), True)
