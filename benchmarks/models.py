@@ -9,8 +9,9 @@ import torch
 Example = tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]
 
 TRANSFORMERS = {
-    "CausalLM": """llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 gpt2 gpt_neox gptj gpt_bigcode opt bloom falcon
-        olmo2 stablelm starcoder2 cohere granite mixtral qwen2_moe qwen3_moe olmoe gpt_oss mamba mamba2 falcon_mamba""",
+    "CausalLM": """llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 gpt2 gpt_neox gptj gpt_bigcode opt
+        bloom falcon olmo2 stablelm starcoder2 cohere granite mixtral qwen2_moe qwen3_moe olmoe gpt_oss
+        mamba mamba2 falcon_mamba""",
     "MaskedLM": "bert roberta distilbert albert electra deberta-v2 mpnet modernbert",
     "Seq2SeqLM": "t5 mt5 bart pegasus marian",
     "ImageClassification": "vit deit beit swin convnext dinov2 resnet segformer",
@@ -22,7 +23,8 @@ _SMALL = {
     "intermediate_size d_ff ffn_dim hidden_dim encoder_ffn_dim decoder_ffn_dim moe_intermediate_size": 128,
     "shared_expert_intermediate_size": 128,
     "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers num_decoder_layers": 2,
-    "num_attention_heads n_head n_heads encoder_attention_heads decoder_attention_heads num_experts num_local_experts": 4,
+    "num_attention_heads n_head n_heads encoder_attention_heads decoder_attention_heads": 4,
+    "num_experts num_local_experts": 4,
     "num_key_value_heads num_experts_per_tok": 2,
     "head_dim d_kv rotary_dim state_size chunk_size": 16,
     "vocab_size decoder_vocab_size": 512,

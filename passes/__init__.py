@@ -8,6 +8,7 @@ from fxcost.passes.fuse_contractions import FuseContractions
 from fxcost.passes.measure_hot_ops import MeasureHotOps
 from fxcost.passes.partition_stages import PartitionStages
 from fxcost.passes.recompute import Recompute
+from fxcost.passes.select_kernels import SelectKernels
 from fxcost.passes.shape_prop import ShapeProp
 from fxcost.passes.split_stages import SplitStages
 
@@ -20,6 +21,7 @@ __all__ = [
     "MeasureHotOps",
     "PartitionStages",
     "Recompute",
+    "SelectKernels",
     "ShapeProp",
     "SplitStages",
 ]

@@ -52,11 +52,12 @@ def report_record(graph_module: fx.GraphModule) -> ReportRecord:
     root, update = modules[0], memory.liveness.optimizer
     update_time = optimizer_time(update.traffic, update.kernels, time.device) if update.kernels else 0.0
     step_time = root.forward.time + root.backward.time + root.recompute.time + update_time
+    measured = sum(timing.measured for timing in time.timings) + update_time * time.optimizer_measured
     autocast = next((step.mode.autocast for step in tape.steps if step.mode.autocast), None)
     return ReportRecord(
         model=tape.name,
         inputs=tuple(f"{value.name}: {value.spec}" for value in tape.inputs),
-        device=_summary(time.device, forward),
+        device=device_summary(time.device, forward),
         training=tape.grad,
         autocast=autocast and str(autocast).removeprefix("torch."),
         optimizer=memory.optimizer and str(memory.optimizer),
@@ -66,7 +67,7 @@ def report_record(graph_module: fx.GraphModule) -> ReportRecord:
         recompute=root.recompute,
         optimizer_time=update_time,
         step_time=step_time,
-        measured_share=sum(timing.measured for timing in time.timings) / step_time if step_time else 0.0,
+        measured_share=measured / step_time if step_time else 0.0,
         memory=memory.memory,
         profile=memory.liveness.ledger.profile(),
         ops=tuple(ops),
@@ -76,7 +77,7 @@ def report_record(graph_module: fx.GraphModule) -> ReportRecord:
     )
 
 
-def _summary(device: Device, forward: ForwardCounts) -> DeviceSummary:
+def device_summary(device: Device, forward: ForwardCounts) -> DeviceSummary:
     macs: collections.Counter[torch.dtype] = collections.Counter()
     for call, work in (counted for calls in forward.calls for counted in calls):
         if work and work.macs and call.inputs:

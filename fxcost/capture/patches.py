@@ -95,10 +95,10 @@ class Patches:
         return nothing
 
     def _checkpoint(self, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
-        contexts = args[1] if isinstance(args[0], bool) else kwargs.get("context_fn")
+        contexts, inputs = torch_internals.checkpoint_arguments(args, kwargs)
         if contexts not in (None, noop_context_fn):
             self._recorder.warn("A selective checkpoint is traced and costed as one that recomputes everything.")
-        with self._recorder.region(False, (args, kwargs)) if torch.is_grad_enabled() else contextlib.nullcontext():
+        with self._recorder.region(False, inputs) if torch.is_grad_enabled() else contextlib.nullcontext():
             yield
 
     def _script_call(self, original: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -107,14 +107,15 @@ class Patches:
 
     def _function_lookup(self, original: Any, cls: type, name: str) -> Any:
         """`apply` is C code, often reached through an alias, so it is caught by the attributes that it looks up."""
-        if name == torch_internals.FUNCTION_FIRST_LOOKUP and not torch_internals.inside_functorch():
+        if torch_internals.inside_functorch():
+            return original(cls, name)
+        if name == torch_internals.FUNCTION_FIRST_LOOKUP:
             self._applying = cls, torch.is_grad_enabled()
         elif name == "forward" and self._applying and self._applying[0] is cls:
             (_, grad), self._applying = self._applying, None
             return functools.partial(self._function_forward, cls, grad)
         elif name == "setup_context" and (self._applying or torch_internals.APPLY_BINDS_IN_C):
-            if not torch_internals.inside_functorch():
-                return original(torch.autograd.Function, name)  # so that `forward` is given the context
+            return original(torch.autograd.Function, name)  # so that `forward` is given the context
         return original(cls, name)
 
     def _function_forward(self, cls: type, grad: bool, ctx: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -148,8 +148,8 @@ class Recorder:
             self.busy = was
 
     @contextlib.contextmanager
-    def region(self, reentrant: bool, arguments: Any) -> Iterator[None]:
-        held = tuple(self.value_of(tensor) for tensor in trees.flatten(arguments).tensors)
+    def region(self, reentrant: bool, arguments: Sequence[Any]) -> Iterator[None]:
+        held = tuple(self.value_of(item) for item in arguments if isinstance(item, torch.Tensor))
         outer = self.regions
         self.regions = (*outer, Region(reentrant, held))
         try:

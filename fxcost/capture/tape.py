@@ -72,7 +72,7 @@ class Region:
     """Steps that run again during backward, in place of saving their activations."""
 
     reentrant: bool = False
-    held: tuple[Value, ...] = ()  # arguments that the checkpoint keeps, read or not
+    held: tuple[Value, ...] = ()  # the tensors that the checkpoint was given and saves, read or not
     writes_once: bool = False  # the second run leaves buffers alone, which torch's own checkpoint does not
 
 

@@ -78,6 +78,11 @@ def unoptimised(script: Any) -> Iterator[None]:
         script._debug_flush_compilation_cache()
 
 
+def checkpoint_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
+    """`context_fn` and the positional inputs, from what follows the function in a call of CHECKPOINT_GENERATOR."""
+    return (args[1], args[5:]) if isinstance(args[0], bool) else (kwargs.get("context_fn"), args[0])
+
+
 def set_graph(graph_module: torch.fx.GraphModule, graph: torch.fx.Graph) -> None:
     """Works even beside a submodule named `graph`. fx would keep the generated code for ever; here it goes too."""
     _forget_code(graph_module.forward.__code__.co_filename)

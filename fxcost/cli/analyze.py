@@ -1,6 +1,7 @@
 """`fxcost analyze MODEL`."""
 
 import argparse
+import dataclasses
 import sys
 
 from fxcost.cli import options
@@ -32,6 +33,7 @@ def run(args: argparse.Namespace) -> None:
     if args.inference:
         work = work.for_inference()
     report = analyze(work.model, work.args, work.kwargs, device=device, backward=not args.inference, **costing)
+    report._record = dataclasses.replace(report._record, model=work.name)
     options.emit(report, args)
     if args.max_batch:
         limit = limit or device.usable_memory

@@ -10,7 +10,7 @@ import torch
 from fxcost.capture.cuda import ALLOCATION_UNIT
 from fxcost.capture.sandbox import FREED
 from fxcost.capture.specs import TensorSpec
-from fxcost.capture.tape import STATE_KINDS, Region, Regions, Step, Storage, Tape, Value
+from fxcost.capture.tape import Region, Regions, Step, Storage, Tape, Value
 from fxcost.costs import ledger as categories
 from fxcost.costs.backward import Action, BackwardStep, Replay, backward_pass, seed_layout
 from fxcost.costs.ledger import ACTIVATIONS, GRADS, TEMPORARIES, Ledger, Live
@@ -68,8 +68,8 @@ class Liveness:
         self._ends = self._lifetimes()
         self._externals = self._region_inputs()
 
-        read = (value for step in steps for value in step.inputs if value.storage.kind in STATE_KINDS)
-        self.state = list({value.storage: value for value in (*(state or ()), *read)}.values())
+        held = {value.storage for value in state or ()} | {value.storage for step in steps for value in step.inputs}
+        self.state = list({value.storage: value for value in tape.state.values() if value.storage in held}.values())
         self._last_gradient = {
             value: action.step
             for action in self.actions
@@ -100,7 +100,9 @@ class Liveness:
         charged: set[Live] = set()
         for holder, kept in self._kept.items():
             step = holder if isinstance(holder, Step) else self._externals[holder][0]
-            for live in kept.values():
+            for key, live in kept.items():
+                if self._eager and isinstance(holder, Region) and key >= len(holder.held):
+                    continue  # the checkpointed function's closure holds it, not autograd
                 if live not in charged and live.category not in _STATE:
                     charged.add(live)
                     self.by_step[step].saved += live.nbytes
@@ -244,7 +246,7 @@ class Liveness:
             inner = self._regions_of(step)[depth:]
             if inner and self._externals.get(inner[0], (None,))[0] is step:
                 lives = (self._live.get(value.storage) for value in self._externals[inner[0]][1])
-                self._kept[inner[0]] = dict(enumerate(ledger.hold(live) for live in lives if live and live.holders))
+                self._kept[inner[0]] = {at: ledger.hold(live) for at, live in enumerate(lives) if live and live.holders}
             stop = step.effect.last_save[1] if stops_early and step is steps[-1] else None
             for value, live in self._forward_step(step, not inner, casts, stop):
                 due[self._ends[value]].append(live)

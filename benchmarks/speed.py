@@ -1,0 +1,81 @@
+"""A cold `analyze` beside one forward and backward under torch's FlopCounterMode on fake tensors.
+
+python -m benchmarks.speed [--repeats N]
+
+Each timing is the first call in a fresh process, after imports and after the model is built.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from typing import Any
+
+MODELS = ("llama-3-8b", "resnet50", "efficientnet_b0", "gpt2")
+
+
+def build(name: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    import torch
+
+    if name in ("resnet50", "efficientnet_b0"):
+        import torchvision
+
+        return torchvision.models.get_model(name), (torch.empty(8, 3, 224, 224),), {}
+    import transformers
+
+    from fxcost.cli.hugging_face import PRESETS
+
+    preset, _, layers = name.partition(":")
+    config = transformers.AutoConfig.for_model(**PRESETS[preset], use_cache=False)
+    config.num_hidden_layers = int(layers or config.num_hidden_layers)
+    ids = torch.zeros(1, min(4096, config.max_position_embeddings), dtype=torch.long)
+    return transformers.AutoModelForCausalLM.from_config(config).train(), (), {"input_ids": ids, "labels": ids}
+
+
+def time_once(tool: str, name: str) -> float:
+    import torchvision  # noqa: F401  (imported before any mode is active)
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from fxcost import MetaTensorMode, analyze
+
+    if tool == "fxcost":
+        with MetaTensorMode():
+            model, args, kwargs = build(name)
+        start = time.perf_counter()
+        analyze(model, args, kwargs, device="h100", measurements=None)
+        return time.perf_counter() - start
+    with FakeTensorMode():
+        model, args, kwargs = build(name)
+        start = time.perf_counter()
+        with FlopCounterMode(display=False):
+            output = model(*args, **kwargs)
+            getattr(output, "loss", output).sum().backward()
+        return time.perf_counter() - start
+
+
+def cold(tool: str, name: str, repeats: int) -> float:
+    command = [sys.executable, "-m", "benchmarks.speed", "--once", tool, name]
+    runs = (subprocess.run(command, capture_output=True, text=True, check=True) for _ in range(repeats))
+    return statistics.median(json.loads(run.stdout) for run in runs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--once", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.once:
+        return print(time_once(*options.once))
+    print(f"{'model':<18}{'fxcost':>9}{'FlopCounterMode':>17}{'times as fast':>15}")
+    for name in MODELS:
+        ours, peer = (cold(tool, name, options.repeats) for tool in ("fxcost", "peer"))
+        print(f"{name:<18}{ours:>8.2f}s{peer:>16.2f}s{peer / ours:>15.1f}", flush=True)
+    few, many = (cold("fxcost", f"llama-3-8b:{layers}", options.repeats) for layers in (32, 320))
+    print(f"Llama with 32 and 320 layers: {few:.2f}s and {many:.2f}s, {many / few:.1f} times as long")
+
+
+if __name__ == "__main__":
+    main()

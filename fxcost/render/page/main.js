@@ -1,0 +1,14 @@
+"use strict";
+
+byId("title").textContent = data.title;
+byId("subtitle").textContent = data.subtitle;
+byId("facts").append(...data.facts.map(([name, figure, remark]) =>
+  el("div", { class: remark.includes("NOT") ? "bad" : "" }, el("span", {}, name), el("b", {}, figure), el("small", {}, remark))));
+byId("notes").append(...data.notes.map((note) => el("li", {}, note)));
+if (data.plan) drawPlan();
+else for (const section of document.querySelectorAll("[data-plan]")) section.remove();
+graph.start();
+drawModules();
+drawMemory();
+drawRoofline();
+document.body.dataset.ready = "true";
