@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import fx
 
-from fxcost.api.assembly import _summary as device_summary
+from fxcost.api.assembly import device_summary
 from fxcost.api.options import Options
 from fxcost.capture import annotations, graph_ops
 from fxcost.costs.optimizers import optimizer_cost
