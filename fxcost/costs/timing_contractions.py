@@ -100,6 +100,8 @@ def convolution_load(call: OpCall, device: Device) -> Load:
     arithmetic = {"convolution" if groups == 1 else "grouped": sum(products), "weight_gradient": products[2]}
     if not last:
         serial["layout" if taps > 1 else "layout_1x1"] = 2 * streaming
+    if device.kind == "cpu":
+        serial["filter_layout"] = passes * weight.nbytes / device.bandwidth
     memory = {"convolution_memory": streaming}
     return Load(arithmetic, memory, traffic, passes + len(serial), serial)
 

@@ -34,6 +34,7 @@ _FAMILIES = (
 )
 _TRANSCENDENTAL_FLOPS = 16
 _RANDOM_FLOPS = 32
+_PLAIN_POWERS = (0, 1, 2, 3, 0.5, -0.5, -1, -2)  # which torch works out without a logarithm
 
 
 @functools.cache
@@ -69,12 +70,16 @@ def stream_load(call: OpCall, device: Device) -> Load:
         family += "_last" * bool(largest and channels_last(largest))
     elif family == "pooling":
         family += "_last" * bool(largest and channels_last(largest))
+        if family == "pooling" and (pool := re.fullmatch(r"(?:max|avg)_pool(\d)d(_with_indices)?", name)):
+            window = call.arg("kernel_size")
+            taps = math.prod(window) ** (int(pool[1]) // len(window))
+            arithmetic["window"] = taps * results[0].numel / device.peak_flops("fp32")
         if device.kind == "cuda" and family == "pooling" and re.fullmatch(r"upsample_\w*(linear|cubic)\dd", name):
             arithmetic["interpolation"] = math.prod(results[0].shape[:2])
     elif family in ("pointwise", "transcendental", "random"):
         if family == "random":
             arithmetic[family] = _RANDOM_FLOPS * elements / device.peak_flops("fp32")
-        elif family == "transcendental" and not (name.startswith("pow") and call.args[1] in (2, 3, 0.5, -1)):
+        elif family == "transcendental" and not (name.startswith("pow") and call.args[1] in _PLAIN_POWERS):
             arithmetic[family] = _TRANSCENDENTAL_FLOPS * elements / device.peak_flops("fp32")
         family = _access(inputs, results[0], device) if results else "pointwise"
     traffic = read + written

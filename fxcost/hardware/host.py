@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fxcost.hardware.device import Device
 
-_CORE_FLOPS = {"AVX512": 110e9, "AVX2": 70e9}  # fp32 matmul on one core of a recent server
+_CORE_FLOPS = {"AVX512": 130e9, "AVX2": 85e9}  # fp32 matmul on one core of a recent server
 _OTHER_CORE_FLOPS = 50e9
 _CORE_BANDWIDTH, _SOCKET_BANDWIDTH = 20e9, 150e9
 _GPU_CLOCK, _GPU_BANDWIDTH_PER_UNIT = 1.7e9, 9e9

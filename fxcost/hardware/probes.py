@@ -36,14 +36,14 @@ def probes(batch: int, dtype: torch.dtype) -> Iterator[Probe]:
         yield layer(width, width, **made), (tensor(24, batch * rows, width),)
 
     for layout in (torch.contiguous_format, torch.channels_last):
-        for channels, size in ((48, 48), (160, 20), (384, 8)):
+        for channels, size in ((48, 48), (160, 20), (384, 6)):
             image = tensor(batch, channels, size, size).detach().to(memory_format=layout).requires_grad_()
             layers = [
                 nn.Conv2d(channels, outputs, kernel, stride, kernel // 2, groups=groups, bias=False, **made)
                 for outputs, kernel, stride, groups in (
                     (channels, 3, 1, 1),
                     (2 * channels, 1, 1, 1),
-                    (16, 1, 1, 1),
+                    (18, 1, 1, 1),
                     (channels, 3, 1, channels // 16),
                     (channels, 3, 2 if size > 20 else 1, channels),
                     (channels, 5, 1, channels),

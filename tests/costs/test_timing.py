@@ -71,7 +71,8 @@ def test_shape_dtype_and_layout_matter():
     assert seconds(mm(4096, 4095, 4096)) > 1.5 * seconds(mm(4096, 4096, 4096))
     assert seconds(mm(4096, 4096, 4096, torch.float32)) > 10 * seconds(mm(4096, 4096, 4096))
     assert seconds(conv(128, 1, last=False), RTX3090) > 1.1 * seconds(conv(128, 1, last=True), RTX3090)
-    assert seconds(conv(128, 128, last=True), RTX3090) > seconds(conv(128, 1, last=True), RTX3090) / 8
+    depthwise = op_time(*conv(128, 128, last=True), RTX3090)  # a 128th of the MACs, and all of the bytes
+    assert depthwise.seconds > 2 * 128 * 128 * 56 * 56 * 2 / RTX3090.bandwidth
 
 
 def test_fp32_follows_the_precision_setting():
@@ -110,7 +111,7 @@ def test_signatures_are_the_saved_format():
 def test_the_fit_recovers_known_factors_despite_an_outlier(name):
     device = resolve_device(name)
     truth = dataclasses.replace(device, factors={"matmul": 2.5, "matmul_memory": 1.9})
-    loads = [op_load(*mm(m, 4096, k), device) for m in (1, 16, 256, 4096) for k in (512, 2048, 8192)]
+    loads = [op_load(*mm(m, 4096, k), device) for m in (1, 2, 4, 16, 256, 4096) for k in (512, 2048, 8192)]
     samples = [Sample([(load, 3)], 3 * load_time(load, truth).seconds) for load in loads]
     arrays = Samples([*samples, Sample([(loads[-1], 1)], 100.0)], device.kind)
     found = arrays.fit(factors_of(device), pull=0.1)
