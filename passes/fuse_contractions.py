@@ -26,4 +26,4 @@ class FuseContractions(PassBase):
         tape = annotations.peek(graph_module, "ShapeProp")
         if not (replacements := find_contractions(tape)):
             return PassResult(graph_module, False)
-        return PassResult(ShapeProp()(rewritten(tape, replacements)).graph_module, True)
+        return PassResult(ShapeProp().call(rewritten(tape, replacements)).graph_module, True)

@@ -70,7 +70,7 @@ class MeasureHotOps(PassBase):
             why = "; ".join(f"{count} ({note})" for note, count in reasons.most_common(3))
             problem = f"Only {measured.share:.0%} of the step is measured. These many ops keep their estimates: {why}."
             warnings.warn(problem, FxcostWarning, stacklevel=2)
-        return EstimateTime(self._device, measurements=None)(graph_module)
+        return EstimateTime(self._device, measurements=None).call(graph_module)
 
     def _measure(self, jobs: list[hot_ops.Job]) -> Measured:
         known = self._store.current(self._device) if self._store and not self._again else {}

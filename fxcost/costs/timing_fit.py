@@ -28,7 +28,8 @@ class Samples:
         self.kind = kind
         self.seconds = np.array([sample.seconds for sample in samples])
         self.weights = np.array([sample.weight for sample in samples])
-        entries, calls, owners = [], [], []
+        calls: list[int] = []
+        entries, owners = [], []
         for owner, sample in enumerate(samples):
             for load, count in sample.loads:
                 parts = (

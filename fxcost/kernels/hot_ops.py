@@ -30,7 +30,7 @@ class Job(NamedTuple):
 
     signature: str
     label: str
-    count: int  # in one step
+    calls: int  # in one step
     estimate: float  # of one
     nbytes: int
     run: Callable[[Stopwatch], float] | None  # None where its time would mean nothing
@@ -47,7 +47,7 @@ def call_jobs(calls: Mapping[Counted, int], device: Device) -> list[Job]:
     for (call, work), count in calls.items():
         if estimate := op_time(call, work, device).seconds:
             signature = signature_of(call, device)
-            count += jobs[signature].count if signature in jobs else 0
+            count += jobs[signature].calls if signature in jobs else 0
             label = " ".join([call.op.overloadpacket.__name__.strip("_"), *map(str, call.inputs[:3])])
             nbytes = sum(spec.span for spec in call.inputs + call.results)
             interpreted = call.op.namespace != "aten" and interpreting()
@@ -65,7 +65,9 @@ def optimizer_jobs(optimizer: Optimizer | None, params: Sequence[TensorSpec], de
         return []
     most = _OPTIMIZER_BYTES[device.kind]
     sample = [
-        spec if spec.nbytes <= most else TensorSpec((most // spec.dtype.itemsize,), (1,), spec.dtype)
+        spec
+        if spec.nbytes <= most and spec.dense
+        else TensorSpec((min(spec.nbytes, most) // spec.dtype.itemsize,), (1,), spec.dtype)
         for spec in params[:: math.ceil(sum(spec.nbytes for spec in params) / most) or 1]
     ]
     whole, part = (optimizer_cost(optimizer, specs, device.kind) for specs in (params, sample))
@@ -85,8 +87,8 @@ def measure(
     """Each outcome with the share of the step that is measured so far, until that reaches `share`."""
     deadline = time.perf_counter() + budget
     stopwatch = Stopwatch(torch.device(device.kind))
-    measured, estimated = 0.0, sum(job.count * job.estimate for job in jobs)
-    for job in sorted(jobs, key=lambda job: (job.signature not in known, -job.count * job.estimate)):
+    measured, estimated = 0.0, sum(job.calls * job.estimate for job in jobs)
+    for job in sorted(jobs, key=lambda job: (job.signature not in known, -job.calls * job.estimate)):
         if job.signature in known:
             outcome = Outcome(job, known[job.signature], "stored")
         elif share < 1 and measured >= share * (measured + estimated):
@@ -94,7 +96,7 @@ def measure(
         else:
             outcome = _attempt(job, stopwatch, deadline - time.perf_counter())
         if outcome.seconds:
-            measured, estimated = measured + job.count * outcome.seconds, estimated - job.count * job.estimate
+            measured, estimated = measured + job.calls * outcome.seconds, estimated - job.calls * job.estimate
         yield outcome, measured / (measured + max(estimated, 0.0))
 
 

@@ -25,11 +25,11 @@ _STATE_NAMES = {"output": "out", "log_sumexp": "logsumexp", "rng_state": "philox
 
 
 def random_tensor(
-    spec: TensorSpec, device: torch.device, low: float | None = None, high: float | None = None
+    spec: TensorSpec, device: torch.device, low: float | None = None, high: float | None = None, *, seed: int = 0
 ) -> Tensor:
     """A tensor with the layout of `spec`: uniform from `low` up to `high` if they are given, else near normal."""
     count = spec.span // spec.dtype.itemsize
-    generator = torch.Generator(device).manual_seed(count)
+    generator = torch.Generator(device).manual_seed(seed)
     drawn = torch.empty(min(count, _POOL), device=device)
     if spec.dtype.is_floating_point or spec.dtype.is_complex:
         ranged = low is not None and high is not None
@@ -120,7 +120,7 @@ def _forward_state(call: OpCall, arguments: dict[str, Any]) -> dict[str, Any]:
     if not name.endswith("_backward") or not ("max_pool" in name or "scaled_dot_product" in name):
         return {}
     forward = getattr(aten, name.removesuffix("_backward")).default
-    known = arguments | {"compute_log_sumexp": True}
+    known: dict[str, Any] = arguments | {"compute_log_sumexp": True}
     if name.startswith("adaptive"):
         known["output_size"] = known["grad_output"].shape[-2 if "2d" in name else -3 :]
     first, *rest = argument_names(forward)

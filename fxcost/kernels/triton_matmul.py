@@ -93,9 +93,13 @@ def multiply(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
     (m, k), n = a.shape[-2:], b.shape[-1]
     family = {torch.float16: "half", torch.bfloat16: "half", torch.float32: "single"}.get(a.dtype, "plain")
     tf32 = family == "single" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    options = {"PRECISION": "plain" if family == "plain" else "tf32" if tf32 else "ieee"}
+    options = {
+        "PRECISION": "plain" if family == "plain" else "tf32" if tf32 else "ieee",
+        "WHOLE_DEPTH": k % _DEEPEST == 0,
+    }
     if interpreting():  # tuning needs a GPU
         kernel, options = matmul_kernel, options | CONFIGS[family][-1].kwargs
+        k = tl.constexpr(k)  # Triton 3.6's interpreter cannot loop up to a value under NumPy 2.4
     else:
         if family not in _tuned:
             _tuned[family] = triton.autotune(CONFIGS[family], key=_KEY)(matmul_kernel)
@@ -105,5 +109,5 @@ def multiply(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
         return (math.prod(batch) * triton.cdiv(m, tile["ROWS"]) * triton.cdiv(n, tile["COLUMNS"]),)
 
     with launching_on(a):
-        kernel[grid](a, b, out, m, n, k, batch[-1], *a.stride(), *b.stride(), WHOLE_DEPTH=k % _DEEPEST == 0, **options)
+        kernel[grid](a, b, out, m, n, k, batch[-1], *a.stride(), *b.stride(), **options)
     return out

@@ -36,8 +36,10 @@ def reduce_kernel(
     first = tl.program_id(1).to(tl.int64) * share
     x += (lane // inner * outer_stride + lane % inner)[:, None]
     total = tl.full((LANES, STEPS), START, ACCUMULATOR)
-    for done in range(0, tl.minimum(share, length - first), STEPS):
-        steps = (first + done + tl.arange(0, STEPS))[None, :]
+    block, end = first // STEPS, tl.minimum(first + share, length)  # a share is a whole number of blocks, or all
+    while block * STEPS < end:
+        steps = (block * STEPS + tl.arange(0, STEPS))[None, :]
+        block += 1
         real = (lane[:, None] < lanes) & (steps < length)
         values = tl.load(x + steps * step, real, other=0).to(ACCUMULATOR)
         if OP == "max":
@@ -65,11 +67,12 @@ def squares_kernel(table, out, DTYPE: tl.constexpr, ALIGNED: tl.constexpr, STEPS
     if ALIGNED:
         x = tl.multiple_of(x, 16)
     steps = tl.arange(0, STEPS)
-    whole = length // STEPS * STEPS
-    values = tl.load(x + whole + steps, steps < length - whole, other=0).to(out.dtype.element_ty)
+    blocks = length // STEPS
+    values = tl.load(x + blocks * STEPS + steps, steps < length % STEPS, other=0).to(out.dtype.element_ty)
     total = values * values
-    for done in range(0, whole, STEPS):  # loads without a mask can be 16 bytes wide
-        values = tl.load(x + done + steps).to(out.dtype.element_ty)
+    while blocks > 0:  # loads without a mask can be 16 bytes wide
+        blocks -= 1
+        values = tl.load(x + blocks * STEPS + steps).to(out.dtype.element_ty)
         total += values * values
     tl.store(out + tl.program_id(0), tl.sum(total))
 

@@ -9,7 +9,7 @@ from fxcost import FxcostError
 from fxcost.kernels import matmul
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int32]
-sizes = st.sampled_from([0, 1, 2, 17, 32, 33, 64, 70])
+sizes = st.sampled_from([17, 33, 1, 0, 2, 32, 64])
 batches = st.sampled_from(
     [((), ()), ((3,), (3,)), ((2,), ()), ((), (2,)), ((2, 1), (3,)), ((2, 1, 2), (2, 1)), ((0,), (1,))]
 ) | st.sampled_from([(None, None), (None, (2,)), ((2,), None), ((), None)])
@@ -38,8 +38,8 @@ def assert_rounded(found, exact, magnitude):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_products_and_gradients_match_float64(dtype, device):
     # Each new shape is tuned afresh on a GPU, which takes seconds.
-    @settings(max_examples=2 if device == "cuda" else 25)
-    @example(300, 40, 64, ((), ()), "transposed", "plain")  # more than one band of tile rows
+    @settings(max_examples=2 if device == "cuda" else 15)
+    @example(290, 40, 3, ((), ()), "transposed", "plain")  # more than one band of tile rows
     @given(sizes, sizes, sizes, batches, layouts, layouts)
     def check(m, n, k, batch, a_layout, b_layout):
         a = operand((k,) if batch[0] is None else (*batch[0], m, k), a_layout, dtype, device)

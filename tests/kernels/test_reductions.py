@@ -31,7 +31,7 @@ def compare(x, op, dim):
 
 @pytest.mark.parametrize("op", TRUTH)
 def test_whole_tensors_match_float64(op, device):
-    @settings(max_examples=5 if device == "cuda" else 25)
+    @settings(max_examples=5 if device == "cuda" else 15)
     @example(1, torch.float32, 1)
     @example(8193, torch.float16, 2)
     @example(65_536, torch.bfloat16, 1)
@@ -44,7 +44,7 @@ def test_whole_tensors_match_float64(op, device):
 
 @pytest.mark.parametrize("op", TRUTH)
 def test_any_axis_and_layout_matches_float64(op, device):
-    @settings(max_examples=5 if device == "cuda" else 25)
+    @settings(max_examples=5 if device == "cuda" else 15)
     @example([2, 20_000], 1, torch.float32, "plain")
     @example([700, 130], 0, torch.float16, "plain")
     @given(

@@ -38,7 +38,19 @@ def test_under_the_interpreter():
     here = Path(__file__)
     tests = [here.with_name("test_products.py"), here.with_name("test_reductions.py")]
     tests += [f"{here}::test_backend_says_what_runs"]
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "-m", "not gpu", *map(str, tests)]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-x",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        "-m",
+        "not gpu",
+        *map(str, tests),
+    ]
     run = subprocess.run(
         command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True, timeout=280
     )

@@ -1,0 +1,98 @@
+"""Everything that needs a GPU, in one command that downloads nothing and ends within eight minutes.
+
+python -m benchmarks.gpu
+
+It times our Triton kernels beside cuBLAS and ATen, then runs the tests marked `gpu`, among them the comparison of
+predicted with real step times. It exits with 1 if a test fails, or if an H100 or H200 misses a target.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from fxcost import kernels
+from fxcost.kernels.stopwatch import Stopwatch
+
+LIMIT = 470  # seconds
+
+
+class Ratio(NamedTuple):
+    name: str
+    found: float
+    target: float | None  # on an H100
+
+
+def medians(stopwatch: Stopwatch, nbytes: int, *functions: object) -> list[float]:
+    return [times.median for times in stopwatch.time(functions, 2.0, nbytes, fewest=25)]  # type: ignore[arg-type]
+
+
+def matmul_ratios(stopwatch: Stopwatch, size: int) -> list[Ratio]:
+    a, b = (torch.randn(size, size, device=stopwatch.device, dtype=torch.bfloat16) for _ in range(2))
+    ratios = []
+    for name, right, target in (("", b, 0.9), (", right operand transposed", b.T, None)):
+        torch.testing.assert_close(kernels.matmul(a, right), a @ right, rtol=2e-2, atol=size**0.5 / 50)
+        ours, vendor = medians(stopwatch, 3 * a.nbytes, lambda b=right: kernels.matmul(a, b), lambda b=right: a @ b)
+        speeds = f"{2 * size**3 / ours / 1e12:.0f} against {2 * size**3 / vendor / 1e12:.0f} TFLOP/s"
+        ratios.append(Ratio(f"bf16 matmul {size}³{name} / cuBLAS ({speeds})", vendor / ours, target))
+    return ratios
+
+
+def reduction_ratios(stopwatch: Stopwatch, nbytes: int) -> list[Ratio]:
+    x = torch.randn(nbytes // 4, device=stopwatch.device)
+    copy, parts = torch.empty_like(x), list(x.chunk(200))
+    torch.testing.assert_close(kernels.reduce(x, "sumsq"), (x * x).sum(), rtol=1e-4, atol=0)
+    ours, listed, copying, naive = medians(
+        stopwatch,
+        nbytes,
+        lambda: kernels.reduce(x, "sumsq"),
+        lambda: kernels.reduce(parts, "sumsq"),
+        lambda: copy.copy_(x),
+        lambda: (x * x).sum(),
+    )
+    return [  # a copy reads and writes each byte
+        Ratio(f"sum of squares / copy bandwidth ({nbytes / ours / 1e9:.0f} GB/s)", copying / 2 / ours, 0.85),
+        Ratio("sum of squares / (x * x).sum()", naive / ours, 2.0),
+        Ratio(f"sum of squares of {len(parts)} tensors / copy bandwidth", copying / 2 / listed, None),
+    ]
+
+
+def main() -> int:
+    start = time.monotonic()
+    if kernels.backend("cuda") != "triton":
+        sys.exit("This needs a CUDA device of compute capability 8.0 or more, and Triton without TRITON_INTERPRET.")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    stopwatch, judged, missed = Stopwatch(torch.device("cuda")), torch.cuda.get_device_capability() == (9, 0), False
+    for name, found, target in matmul_ratios(stopwatch, 4096) + reduction_ratios(stopwatch, 2**30):
+        verdict = f", target {target}: {'met' if found >= target else 'MISSED'}" if target and judged else ""
+        missed |= "MISSED" in verdict
+        print(f"{name}: {found:.2f}×{verdict}", flush=True)
+    torch.cuda.empty_cache()
+
+    # Most of the kernel tests' time goes to compiling on the host, so they share the GPU; timed tests have it alone.
+    pytest = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--durations=5"]
+    runs = (
+        [*pytest, "-n", str(min(os.cpu_count() or 1, 8)), "tests/kernels"],
+        [*pytest, "-rP", "--ignore=tests/kernels"],
+    )
+    for command in runs:
+        try:
+            run = subprocess.run(
+                command,
+                cwd=Path(__file__).parent.parent,
+                env=os.environ | {"HF_HUB_OFFLINE": "1"},
+                timeout=LIMIT - (time.monotonic() - start),
+            )
+        except subprocess.TimeoutExpired:
+            sys.exit(f"The tests did not end within {LIMIT} s.")
+        missed |= run.returncode != 0
+    print(f"Took {time.monotonic() - start:.0f} s.")
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,179 @@
+"""What could run in place of a hot op or chain, and whether it is faster and gives the same numbers."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxcost.capture.graphs import partial_graph
+from fxcost.capture.tape import Step, Tape
+from fxcost.costs.counting import Calls
+from fxcost.costs.timing import op_time
+from fxcost.costs.timing_contractions import matmul_precision
+from fxcost.hardware.device import Device
+from fxcost.kernels import fused, products, reductions
+from fxcost.kernels.chains import Site, find_chains
+from fxcost.kernels.dispatch import backend
+from fxcost.kernels.operands import random_tensor
+from fxcost.kernels.rewriting import Draft
+
+aten = torch.ops.aten
+Function = Callable[..., Sequence[Tensor]]
+_SMALLEST_SHARE = 0.002
+
+
+class Effort(NamedTuple):
+    """The least that any kernel must do in one direction."""
+
+    flops: int
+    nbytes: int
+    roofline: float  # seconds
+
+
+class Group(NamedTuple):
+    """Sites that do the same thing, such as one in each layer."""
+
+    label: str
+    sites: list[Site]
+    seconds: float  # estimated, for all sites and both directions
+    forward: Effort
+    backward: Effort
+    contracts: bool
+
+
+class Candidate(NamedTuple):
+    name: str  # "aten", "triton" or "inductor"
+    draft: Callable[[Site], list[Step]]  # the steps that replace a site's
+    key: str = ""  # of a compiled chain
+
+
+def groups_of(tape: Tape, forward: Sequence[Calls], backward: Sequence[Calls], device: Device) -> list[Group]:
+    """Every chain and every contraction, the longest in all first."""
+
+    def contracts(step: Step) -> bool:
+        return any(work is None or work.macs for _, work in forward[step.index])
+
+    alone = [Site((step,), step.inputs, step.outputs) for step in tape.steps if contracts(step) and _timeable(step)]
+    equal: dict[Any, list[Site]] = {}
+    for site in find_chains(tape, contracts) + alone:
+        position = {value: at for at, value in enumerate([*site.inputs, *(v for s in site.steps for v in s.outputs)])}
+        wiring = tuple((step.effect.signature, *map(position.get, step.inputs)) for step in site.steps)
+        equal.setdefault((wiring, *map(position.get, site.outputs)), []).append(site)
+    groups = []
+    for sites in equal.values():
+        site = sites[0]
+        both = [[each for step in site.steps for each in calls[step.index]] for calls in (forward, backward)]
+        estimate = sum(op_time(*each, device).seconds for calls in both for each in calls)
+        moved = sum(value.spec.nbytes for value in site.inputs + site.outputs)
+        gradients = sum(value.spec.nbytes for value in site.inputs if value.requires_grad)
+        peak = device.peak_flops(
+            matmul_precision(site.outputs[0].spec.dtype, device) if contracts(site.steps[0]) else "fp32"
+        )
+        efforts = []
+        for calls, nbytes in zip(both, (moved, (moved + gradients) * bool(both[1])), strict=True):
+            flops = sum(work.flops for _, work in calls if work)
+            efforts.append(Effort(flops, nbytes, max(flops / peak, nbytes / device.bandwidth)))
+        groups.append(
+            Group(_label(site), sites, estimate * len(sites), efforts[0], efforts[1], contracts(site.steps[0]))
+        )
+    return sorted(groups, key=lambda group: -group.seconds)
+
+
+def hottest(groups: Sequence[Group], share: float) -> list[Group]:
+    """The first of `groups` that make up `share` of the contractions' time, and of the chains'."""
+    total = {kind: sum(group.seconds for group in groups if group.contracts == kind) for kind in (False, True)}
+    covered, hot = dict.fromkeys(total, 0.0), []
+    for group in groups:
+        worth_compiling = group.seconds >= _SMALLEST_SHARE * sum(total.values())
+        if worth_compiling and covered[group.contracts] < share * total[group.contracts]:
+            covered[group.contracts] += group.seconds
+            hot.append(group)
+    return hot
+
+
+def candidates_for(tape: Tape, group: Group, kind: str) -> list[Candidate]:
+    """ATen's own comes first. Triton is offered only where it runs compiled: never under its interpreter."""
+    site = group.sites[0]
+    found = [Candidate("aten", lambda site: list(site.steps))]
+    if backend(kind) == "triton" and _triton_steps(site):
+        found.append(Candidate("triton", _triton_steps))
+    if not group.contracts:
+        key = _register(tape, group)
+        found.append(Candidate("inductor", functools.partial(_fused_steps, key), key))
+    return found
+
+
+def function_of(tape: Tape, site: Site, steps: Sequence[Step]) -> Function:
+    """`steps` as a function from the site's inputs to its outputs, outside any checkpoint."""
+    return partial_graph(tape, steps, site.inputs, site.outputs, dict.fromkeys(steps, ())).forward
+
+
+def data_for(site: Site, device: torch.device, *, positive: bool) -> list[Tensor]:
+    """Integers are zero, which is a valid index or label whatever they are for."""
+    tensors = []
+    for at, value in enumerate(site.inputs):
+        dtype = value.spec.dtype
+        ranged = (0.1, 0.9) if positive and dtype.is_floating_point else ()
+        bounds = ranged if dtype.is_floating_point or dtype.is_complex or dtype == torch.bool else (0, 1)
+        tensors.append(random_tensor(value.spec, device, *bounds, seed=at).requires_grad_(value.requires_grad))
+    return tensors
+
+
+def _timeable(step: Step) -> bool:
+    own_kernels = all(call.op.namespace == "aten" for call in step.effect.calls) and not hasattr(step.func, "owner")
+    return own_kernels and bool(step.outputs) and all(value.spec.dtype.is_floating_point for value in step.inputs)
+
+
+def _label(site: Site) -> str:
+    names = [step.op for step in site.steps if not all(call.op.is_view for call in step.effect.calls)]
+    shapes = [value.spec for value in site.inputs]
+    shown = shapes[:2] if len(site.steps) == 1 else [max(shapes, key=lambda spec: spec.numel)]
+    return " ".join([", ".join(names[:6]) + ", …" * (len(names) > 6), *map(str, shown)])
+
+
+def _register(tape: Tape, group: Group) -> str:
+    site = group.sites[0]
+    graph = partial_graph(tape, site.steps, site.inputs, site.outputs, dict.fromkeys(site.steps, ()))
+    needs = tuple(value.requires_grad for value in site.inputs)
+    # The key says all that the chain computes, so that its measurements hold in another process.
+    text = repr(
+        (graph.code, [step.effect.calls for step in site.steps], needs, [v.requires_grad for v in site.outputs])
+    )
+    key = f"{group.label.partition(' ')[0].rstrip(',')}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    inputs, outputs = (tuple(value.spec for value in values) for values in (site.inputs, site.outputs))
+    differentiable = tuple(value.requires_grad for value in site.outputs)
+    flops = group.forward.flops, group.backward.flops
+    fused.register_chain(key, fused.Chain(graph.forward, inputs, needs, outputs, differentiable, *flops))
+    return key
+
+
+def _fused_steps(key: str, site: Site) -> list[Step]:
+    draft = Draft(site.steps[-1], autocast=False)
+    draft.call(fused.fused, key, *site.inputs)
+    return draft.giving(site.outputs) + list(site.views)
+
+
+def _triton_steps(site: Site) -> list[Step]:
+    """The site in terms of our kernels, or nothing if they cannot stand for it."""
+    step, result = site.steps[-1], site.outputs[0].spec
+    if len(site.steps) > 1 or len(site.outputs) > 1 or result != result.contiguous(result.shape, result.dtype):
+        return []
+    (args, kwargs), call, draft = step.arguments(), step.effect.calls[-1], Draft(step, autocast=True)
+    product = torch.ops.fxcost.matmul.default
+    if step.op in ("linear", "matmul", "mm", "bmm", "addmm") and not kwargs and result.dtype in products.DTYPES:
+        a, b, *rest = (*args[1:], args[0]) if step.op == "addmm" else args
+        bias = rest[0] if rest else None
+        transposed = step.op == "linear" and len(b.spec.shape) == 2
+        out = draft.call(product, a, draft.call(torch.t, b) if transposed else b)
+        if bias is not None:
+            draft.call(torch.add, out, draft.call(torch.Tensor.to, bias, result.dtype))
+        return draft.giving(site.outputs)
+    op = {aten.sum: "sum", aten.mean: "mean", aten.amax: "max"}.get(call.op.overloadpacket)
+    x, dims = site.inputs[0], call.arg("dim") or (None,)
+    if op and len(step.effect.calls) == len(dims) == 1 and x.spec.dtype == result.dtype in reductions.FLOATS:
+        draft.call(torch.reshape, draft.call(torch.ops.fxcost.reduce.default, x, op, dims[0]), result.shape)
+        return draft.giving(site.outputs)
+    return []
