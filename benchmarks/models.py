@@ -47,7 +47,7 @@ def transformer(head: str, kind: str) -> Example:
     elif "num_heads" in accepted:
         small["num_heads"] = 8 if "expand" in accepted else 4
     config = cls(**small)
-    config.use_cache = False
+    config.use_cache, config.architectures = False, config.architectures or []
     if head == "Seq2SeqLM":
         config.decoder_start_token_id = 0
     model = getattr(transformers, f"AutoModelFor{head}").from_config(config).train()

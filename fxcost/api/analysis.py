@@ -10,8 +10,9 @@ from torch import fx
 
 from fxcost.api.assembly import report_record
 from fxcost.api.batch_search import largest_batch
-from fxcost.api.options import Options
+from fxcost.api.options import Options, as_opaque
 from fxcost.api.report import Report
+from fxcost.capture import collector
 from fxcost.capture.recording import record
 from fxcost.capture.tape import Tape
 from fxcost.capture.tracing import graph_of
@@ -24,16 +25,19 @@ from fxcost.passes.estimate_time import EstimateTime
 from fxcost.passes.shape_prop import ShapeProp, backend_of
 
 
-def trace(model: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None) -> fx.GraphModule:
+@collector.paused()
+def trace(model: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None, *, opaque: Any = ()) -> fx.GraphModule:
     """Record one forward pass as a runnable graph that shares the model's parameters. No kernel runs.
 
     `args` is a tensor or a tuple of arguments, real or meta. The graph holds for inputs of these shapes.
+    `opaque` lists modules (names, classes or instances) to keep as one node.
     """
-    tape = record(model, args, kwargs)
+    tape = record(model, args, kwargs, opaque=as_opaque(opaque))
     _warn(tape)
     return graph_of(tape)
 
 
+@collector.paused()
 def analyze(
     model: Any,
     args: Any = (),
@@ -75,6 +79,7 @@ def analyze(
     return Report(report_record(graph_module), graph_module, search)
 
 
+@collector.paused()
 def flop_count(model: Any, /, *args: Any, verbose: bool = False, **kwargs: Any) -> tuple[int, int]:
     """The forward and backward FLOPs of `model(*args, **kwargs)`. `verbose` prints them by module."""
     options = Options.checked(device="cpu", optimizer=None, measurements=None)
@@ -121,4 +126,4 @@ def annotate(tape: Tape, options: Options) -> fx.GraphModule:
 
 def _warn(tape: Tape) -> None:
     for message in tape.warnings:
-        warnings.warn(message, FxcostWarning, stacklevel=3)
+        warnings.warn(message, FxcostWarning, stacklevel=4)

@@ -27,6 +27,10 @@ def parse_dtype(dtype: Any) -> torch.dtype:
     raise unknown_name("dtype", dtype, (names[0] for names in _DTYPES.values()))
 
 
+def as_opaque(opaque: Any) -> tuple[Any, ...]:
+    return tuple(opaque) if isinstance(opaque, list | tuple | set | frozenset) else (opaque,)
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     device: Device
@@ -71,6 +75,6 @@ class Options:
             loss_fn,
             measurements,
             rules,
-            tuple(opaque) if isinstance(opaque, list | tuple | set | frozenset) else (opaque,),
+            as_opaque(opaque),
             bool(discount_masked),
         )

@@ -1,10 +1,12 @@
 """The functions of ours that a traced graph calls when it runs: guards, scopes and checkpoint regions."""
 
 import contextlib
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch.fx.node import has_side_effect
 from torch.nn.attention import sdpa_kernel
@@ -14,6 +16,7 @@ from fxcost.capture import trees
 from fxcost.capture.signatures import Mode
 from fxcost.errors import GuardError
 
+_COMPARED = (str, int, float, type(None), enum.Enum, numpy.ndarray, numpy.generic, torch.dtype, torch.Size)
 _AGAIN = "Trace the model again with this input."
 
 
@@ -35,7 +38,7 @@ def unpack(argument: Any, expected: dict[trees.Path, Any], name: str) -> list[to
         label = name + "".join(f"[{key!r}]" for key in path)
         if isinstance(leaf, TensorShape):
             check_input(found[path], leaf, label)
-        elif isinstance(leaf, str | int | float | None) and not _equal(found[path], leaf):
+        elif isinstance(leaf, _COMPARED) and not _equal(found[path], leaf):
             raise GuardError(f"The graph was traced with {label}={leaf!r}, but got {found[path]!r}. {_AGAIN}")
     return [found[path] for path, leaf in expected.items() if isinstance(leaf, TensorShape)]
 
@@ -73,6 +76,8 @@ def check_shape(tensor: torch.Tensor, shape: Sequence[int], where: str) -> None:
 
 
 def _equal(found: Any, expected: Any) -> bool:
+    if isinstance(expected, numpy.ndarray) or isinstance(found, numpy.ndarray):
+        return numpy.array_equal(found, expected)
     if isinstance(expected, list):
         return isinstance(found, list) and len(found) == len(expected) and all(map(_equal, found, expected))
     return not isinstance(found, torch.Tensor) and (found == expected or (found != found and expected != expected))

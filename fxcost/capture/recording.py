@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fxcost.capture import sources, torch_internals, trees
+from fxcost.capture import collector, sources, torch_internals, trees
 from fxcost.capture.interception import intercepting
 from fxcost.capture.inventory import walk_modules
 from fxcost.capture.recorder import Recorder
@@ -42,7 +42,7 @@ def record(
     root = module if isinstance(module, torch.nn.Module) else None
     name = type(model).__name__ if model is root else getattr(model, "__name__", type(model).__name__)
     ambient = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
-    with _lock, torch_internals.clean_slate():
+    with _lock, collector.paused(), torch_internals.clean_slate():
         home = _home(root, (args, kwargs))
         backend = backend or _backend_of(home)
         recorder = Recorder(home, backend, Scope("", type(model) if model is root else name, None))

@@ -1,5 +1,6 @@
 """Models from a transformers config: a preset, a config.json or a name on the Hub. No weights are read."""
 
+import contextlib
 import difflib
 import inspect
 import json
@@ -70,7 +71,7 @@ def load(name: str, request: "Request", trust_remote_code: bool) -> tuple[Any, t
         config = _from_file(transformers, path / "config.json" if path.is_dir() else path)
     else:
         config = _from_hub(name, trust_remote_code)
-    config.use_cache = False
+    config.use_cache, config.architectures = False, config.architectures or []
     dtype = request.dtype or config.dtype or torch.float32
     named = getattr(transformers, (config.architectures or [""])[0], None)
     builder = named or _auto_class(transformers, config)
@@ -166,7 +167,9 @@ def _from_file(transformers: Any, path: Path) -> Any:
         remedy = "Upgrade transformers, or pass --trust-remote-code if the model brings its own code."
         raise unknown_name("model_type", kinds[0], transformers.CONFIG_MAPPING.keys(), remedy)
     cls = transformers.CONFIG_MAPPING[kind]
-    defaults = {} if cls.has_no_defaults_at_init else vars(cls())
+    defaults: dict[str, Any] = {}
+    with contextlib.suppress(TypeError, ValueError):  # a config made of others has no defaults
+        defaults = vars(cls())
     known = {key.lower(): key for key in (*defaults, *inspect.signature(cls).parameters, *cls.attribute_map)}
     fields = {known.get(key.strip().lower(), key.strip().lower()): value for key, value in fields.items()}
     for key in fields.keys() & {"dtype", "torch_dtype"}:

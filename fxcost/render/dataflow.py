@@ -126,7 +126,10 @@ class _Builder:
         if len(inner) == 1 and inner[0].module == path and inner[0].repeats == 1:
             return [Box(name, kind, path, start, end)]
         if len(inner) == 1 or kind in ("ModuleList", "ModuleDict"):  # no box of its own: it only holds others
-            return [dataclasses.replace(box, label=f"{name}.{box.label}") for box in inner]
+            for box in inner:
+                for each in (box, *(box.children if box.repeats > 1 else ())):
+                    each.label = f"{name}.{each.label}"
+            return inner
         return [Box(name, kind, path, start, end, inner)]
 
     def _likeness(self, box: Box) -> Any:

@@ -35,6 +35,7 @@ def global_state():
         torch._C._len_torch_function_stack(),
         torch._C._len_torch_dispatch_stack(),
         torch.is_grad_enabled(),
+        gc.isenabled(),
         [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")],
         torch.is_autocast_cache_enabled(),
         torch.get_rng_state().tolist(),

@@ -1,0 +1,27 @@
+# Each target does its own set-up, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test sweep
+
+demo: .venv/.models
+	$(BIN)/fxcost plan llama-3-8b --ranks 8 --device h100 --batch 32 --seq 4096 -o plan.json -o plan.html
+
+test: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p fxcost
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+
+sweep: .venv/.dev
+	$(BIN)/pytest -q -m sweep
+	$(BIN)/python -m benchmarks.sweep
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[$*]"
+	@touch $@
+
+.PRECIOUS: .venv/.%

@@ -1,0 +1,30 @@
+"""Pausing Python's cycle collector while a graph is built."""
+
+import contextlib
+import gc
+import threading
+from collections.abc import Iterator
+
+_lock = threading.Lock()
+_waiting = 0
+_was_enabled = False
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Its sweeps over a growing tape make time grow faster than the model, and free tensors at arbitrary steps."""
+    global _waiting, _was_enabled
+    with _lock:
+        if not _waiting:
+            _was_enabled = gc.isenabled()
+            if _was_enabled:
+                gc.collect(1)  # what the analysis before this one left
+            gc.disable()
+        _waiting += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _waiting -= 1
+            if not _waiting and _was_enabled:
+                gc.enable()

@@ -1,0 +1,49 @@
+"""Which part of the package may import which."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+BASE = {"errors", "records"}
+BELOW_PASSES = {"planner", "hardware", "capture", "costs", "kernels", "runtime"}
+MAY_IMPORT = {
+    "records": set(),
+    "planner": set(),
+    "hardware": set(),
+    "capture": set(),
+    "costs": {"capture", "hardware"},
+    "kernels": {"capture", "costs", "hardware"},
+    "runtime": {"capture", "planner", "kernels"},
+    "render": set(),
+    "passes": BELOW_PASSES,
+    "api": BELOW_PASSES | {"passes", "render"},
+    "cli": BELOW_PASSES | {"passes", "render", "api"},
+}
+WITHOUT_TORCH = {"records", "planner", "render"}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_every_folder_has_a_row_and_is_packaged():
+    folders = {path.parent.name for path in ROOT.glob("fxcost/*/__init__.py")}
+    assert folders == set(MAY_IMPORT)
+    assert all(f'"fxcost.{folder}"' in (ROOT / "pyproject.toml").read_text() for folder in folders)
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_imports_point_downwards(folder):
+    allowed = MAY_IMPORT[folder] | BASE | {folder}
+    for path in (ROOT / "fxcost" / folder).rglob("*.py"):
+        for name in imports(path):
+            package, *rest = name.split(".")
+            assert package != "fxcost" or (rest[0] in allowed if rest else folder == "cli"), f"{path} imports {name}"
+            assert package != "torch" or folder not in WITHOUT_TORCH, f"{path} imports torch"
