@@ -1,8 +1,8 @@
-# Each target does its own set-up, in .venv.
+# Each target does its own set-up, in .venv, except `gpu`, which downloads nothing and uses $(PYTHON) as it is.
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test sweep
+.PHONY: demo test sweep gpu
 
 demo: .venv/.models
 	$(BIN)/fxcost plan llama-3-8b --ranks 8 --device h100 --batch 32 --seq 4096 -o plan.json -o plan.html
@@ -16,6 +16,9 @@ test: .venv/.dev
 sweep: .venv/.dev
 	$(BIN)/pytest -q -m sweep
 	$(BIN)/python -m benchmarks.sweep
+
+gpu:
+	$(PYTHON) -m benchmarks.gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

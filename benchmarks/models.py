@@ -1,5 +1,6 @@
 """The models of the sweeps: one from each timm family, all of torchvision's, and small transformers."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -82,12 +83,18 @@ def timm_families() -> Iterator[str]:
 
 
 def timm_model(name: str) -> Example:
+    """At the first size that the model takes, small ones first, to keep the real runs short."""
     import timm
 
-    model = timm.create_model(name)
-    config = model.pretrained_cfg
-    size = config["input_size"][1:]
-    return model.train(), (torch.randn(2, config["input_size"][0], *size),), {}
+    config = timm.models.get_pretrained_cfg(name)
+    for size in (64, 112, 128):
+        with contextlib.suppress(Exception), torch.no_grad():
+            model = timm.create_model(name, **({"img_size": size} if config.fixed_input_size else {})).train()
+            x = torch.randn(2, config.input_size[0], size, size)
+            model(x)
+            return model, (x,), {}
+    model = timm.create_model(name).train()
+    return model, (torch.randn(2, *model.pretrained_cfg["input_size"]),), {}
 
 
 def torchvision_model(name: str) -> Example:
@@ -102,10 +109,12 @@ def torchvision_model(name: str) -> Example:
         if "inception" in name or "google" in name
         else {}
     )
-    model = builder(**options).train()
-    # Convolutional models take any size, and a small one keeps the real runs short.
+    model = builder(
+        **options, **({"image_size": 112 if "14" in name else 64} if name.startswith("vit") else {})
+    ).train()
+    # A small size keeps the real runs short.
     size = 299 if "inception" in name else getattr(model, "image_size", 224 if "maxvit" in name else 64)
-    return model, (torch.randn(1 if hasattr(model, "image_size") else 2, 3, size, size),), {}
+    return model, (torch.randn(2, 3, size, size),), {}
 
 
 def catalogue(sources: list[str]) -> dict[str, Callable[[], Example]]:

@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import gc
 import json
+import logging
 import statistics
 import warnings
 from pathlib import Path
@@ -20,7 +21,7 @@ from benchmarks import models
 from tests import oracle
 
 # A CPU without bf16 units emulates them a hundred times slower, so larger models skip the autocast run.
-_MOST_AUTOCAST_MACS = 1.5e9
+_MOST_AUTOCAST_MACS = 4e8
 _MOST_OPTIMIZER_PARAMS = 1e8
 
 
@@ -124,6 +125,7 @@ def main() -> None:
     parser.add_argument("--log", type=Path, help="append each result here, and skip those that it holds")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)  # fake tensors log each failure of the peer
     lines = options.log.read_text().splitlines() if options.log and options.log.exists() else []
     results = {(row["check"], row["model"]): row for row in map(json.loads, lines)}
     chosen = {

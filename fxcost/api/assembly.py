@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import fx
@@ -59,7 +59,7 @@ def report_record(graph_module: fx.GraphModule) -> ReportRecord:
         inputs=tuple(f"{value.name}: {value.spec}" for value in tape.inputs),
         device=device_summary(time.device, forward),
         training=tape.grad,
-        autocast=autocast and str(autocast).removeprefix("torch."),
+        autocast=None if autocast is None else str(autocast).removeprefix("torch."),
         optimizer=memory.optimizer and str(memory.optimizer),
         params=root.params,
         forward=root.forward,
@@ -132,5 +132,5 @@ def _modules(tape: Tape, ops: Sequence[OpRecord], estimate: MemoryEstimate) -> l
     return records
 
 
-def _parents_first(paths: Sequence[str] | dict[str, object]) -> list[str]:
+def _parents_first(paths: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(ancestor for path in paths for ancestor in reversed(list(_ancestors(path)))))

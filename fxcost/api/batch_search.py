@@ -49,6 +49,6 @@ def _resized(tensor: torch.Tensor, size: int) -> torch.Tensor:
     """Integers are repeated, since control flow may read them; the rest becomes meta."""
     if not tensor.is_floating_point() and not tensor.is_meta and size * tensor[0].numel() < 2**24:
         return tensor[torch.arange(size, device=tensor.device) % len(tensor)]
-    order = sorted(range(tensor.dim()), key=lambda axis: (axis > 0, -tensor.stride(axis)))
+    order = sorted(range(tensor.dim()), key=lambda axis: (axis > 0, -tensor.stride()[axis]))
     meta = torch.empty_permuted((size, *tensor.shape[1:]), order, dtype=tensor.dtype, device="meta")
     return meta.requires_grad_(tensor.requires_grad)

@@ -106,7 +106,7 @@ class _Reads(TorchFunctionMode):
 def _stay_on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
     if func is not torch.Tensor.to:
         return args[0]
-    rest = [_META if isinstance(arg, torch.device | str) else arg for arg in args[1:]]
+    rest: list[Any] = [_META if isinstance(arg, torch.device | str) else arg for arg in args[1:]]
     return func(args[0], *rest, **(kwargs | {"device": _META} if "device" in kwargs else kwargs))
 
 

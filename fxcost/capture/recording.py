@@ -131,7 +131,7 @@ def as_arguments(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any
 
 def _home(root: torch.nn.Module | None, inputs: Any) -> torch.device:
     modules = walk_modules(root, "") if root is not None else ()
-    tensors = [param for _, module in modules for param in module._parameters.values() if param is not None]
+    tensors: list[Any] = [param for _, module in modules for param in module._parameters.values() if param is not None]
     tensors += trees.flatten(inputs).tensors
     found = next((tensor.device for tensor in tensors if tensor.is_cuda), "cpu")
     return torch.device(str(found))  # a new object, which arguments are compared with by identity

@@ -60,7 +60,8 @@ def _onednn(summary: Summary, sizes: _Sizes, layers: int, directions: int) -> Su
 def _recurrent(cell: str) -> Callable[..., Any]:
     def run(sandbox: Sandbox, x: torch.Tensor, *args: Any) -> Any:
         packed = not isinstance(args[2], bool)
-        steps, hx, params, biases, layers, _, _, both = args if packed else (None, *args[:-1])
+        steps = args[0] if packed else None
+        hx, params, biases, layers, _, _, both = args[1:] if packed else args[:-1]
         states = list(hx) if cell == "lstm" else [hx]
         if x.shape[-1] != params[0].shape[1] or (x.dtype != params[0].dtype and not _autocast(sandbox)):
             raise RuntimeError(f"a recurrent layer with weight {specs_of(params[0], [])} was given {specs_of(x, [])}")

@@ -191,7 +191,8 @@ class Sandbox(DispatchMode):
         if self._given:
             return self._given.pop(0)
         if call.op is aten.index.Tensor:
-            masks, indices = iter(tensors[1:]), []
+            masks = iter(tensors[1:])
+            indices: list[TensorSpec | None] = []
             for spec in call.args[1]:
                 tensor = spec and next(masks)
                 if spec and spec.dtype in (torch.bool, torch.uint8):

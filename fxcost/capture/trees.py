@@ -107,7 +107,7 @@ def _copy(item: Any, path: Path, change: Callable[[Path, Any], Any], above: dict
 
 def _blank(item: Any) -> Any:
     """An empty object of the same class, or None for a leaf."""
-    kind = type(item)
+    kind: Any = type(item)
     if isinstance(item, list | dict):
         blank = kind.__new__(kind)
         if isinstance(item, collections.defaultdict):

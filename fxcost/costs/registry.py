@@ -17,10 +17,10 @@ _registered: dict[Any, Callable[..., Any]] = {}
 _FIGURES = ("macs", "flops", "backward_macs", "backward_flops")
 
 
-def rule(*ops: Any) -> Callable[[Rule], Rule]:
+def rule(*ops: Any) -> Callable[[Formula], Formula]:
     """Register one of our formulas. An op is an operator, or names with spaces between, `aten::` being implied."""
 
-    def register(formula: Rule) -> Rule:
+    def register(formula: Formula) -> Formula:
         for op in ops:
             for name in op.split() if isinstance(op, str) else [op]:
                 RULES[key_of(name)] = formula

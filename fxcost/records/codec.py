@@ -11,12 +11,11 @@ import math
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from fxcost.errors import FormatError
 from fxcost.records.files import PathLike, read_text
 
-Record = TypeVar("Record")
 _LARGEST = 10**100
 
 
@@ -26,7 +25,7 @@ def dumps(record: Any) -> str:
     return json.dumps(body, allow_nan=False, separators=(",", ":")) + "\n"
 
 
-def read(path: PathLike, *classes: type[Record]) -> Record:
+def read(path: PathLike, *classes: type) -> Any:
     """The record in `path`, which must be of one of `classes`."""
     by_format: dict[str, Any] = {cls.FORMAT: cls for cls in classes}  # type: ignore[attr-defined]
     text = read_text(path)
@@ -59,7 +58,7 @@ def to_plain(value: Any) -> Any:
     return {name: to_plain(getattr(value, name)) for name in value.__dataclass_fields__ if not name.isupper()}
 
 
-def _expect(value: Any, kind: type) -> Any:
+def _expect(value: Any, kind: Any) -> Any:
     if type(value) is not kind or (kind in (int, float) and not (abs(value) < _LARGEST and math.isfinite(value))):
         raise ValueError(f"expected {kind.__name__}, found {str(value)[:40]!r}")
     return value

@@ -43,7 +43,7 @@ class Box:
 def op_graph(report: ReportRecord) -> "networkx.DiGraph":
     import networkx
 
-    graph = networkx.DiGraph()
+    graph: Any = networkx.DiGraph()
     for op in report.ops:
         graph.add_node(op.name, **{f.name: getattr(op, f.name) for f in dataclasses.fields(op) if f.name != "inputs"})
         graph.add_edges_from((report.ops[at].name, op.name, {"shape": report.ops[at].shape}) for at in op.inputs)

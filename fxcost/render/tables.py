@@ -17,7 +17,7 @@ _SPLITS = {"blocks": "equal blocks", "params": "equal parameters", "whole-blocks
 class Table(NamedTuple):
     title: str
     columns: tuple[str, ...]
-    rows: list[tuple[str, ...]]
+    rows: Sequence[tuple[str, ...]]
     text_columns: tuple[int, ...] = (0,)  # the rest are figures
 
 
