@@ -6,10 +6,12 @@ It times our Triton kernels beside cuBLAS and ATen, then runs the tests marked `
 predicted with real step times. It exits with 1 if a test fails, or if an H100 or H200 misses a target.
 """
 
+import functools
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ from fxcost import kernels
 from fxcost.kernels.stopwatch import Stopwatch
 
 LIMIT = 470  # seconds
+REPEATS = 20
 
 
 class Ratio(NamedTuple):
@@ -27,8 +30,15 @@ class Ratio(NamedTuple):
     target: float | None  # on an H100
 
 
-def medians(stopwatch: Stopwatch, nbytes: int, *functions: object) -> list[float]:
-    return [times.median for times in stopwatch.time(functions, 2.0, nbytes, fewest=25)]  # type: ignore[arg-type]
+def medians(stopwatch: Stopwatch, nbytes: int, *functions: Callable[[], object]) -> list[float]:
+    """Of calls back to back, so that each launch overlaps the kernel before it."""
+
+    def repeated(function: Callable[[], object]) -> None:
+        for _ in range(REPEATS):
+            function()
+
+    found = stopwatch.time([functools.partial(repeated, each) for each in functions], 2.0, nbytes, fewest=15)
+    return [times.median / REPEATS for times in found]
 
 
 def matmul_ratios(stopwatch: Stopwatch, size: int) -> list[Ratio]:

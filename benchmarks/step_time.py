@@ -22,7 +22,7 @@ from fxcost.api.calibration import calibrate
 from fxcost.hardware.catalogue import device_at_hand
 from fxcost.passes import MeasureHotOps
 
-GPU_SCALE = 64  # so that a GPU's step is not all launches
+GPU_SCALE = 32  # so that a GPU's step is not all launches
 
 
 class Comparison(NamedTuple):

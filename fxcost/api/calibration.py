@@ -1,6 +1,7 @@
 """Fitting a device's peaks and factors to the machine at hand."""
 
 import collections
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
@@ -24,7 +25,7 @@ from fxcost.passes.estimate_time import step_calls
 
 aten = torch.ops.aten
 _PULL = 0.3  # toward the kind's own factors: weak, since each factor has probes of its own
-_GPU_BATCH, _BATCH_A_THREAD, _LARGEST_CPU_BATCH = 64, 2, 32
+_GPU_BATCH, _BATCH_A_THREAD, _LARGEST_CPU_BATCH = 256, 2, 32
 _SECONDS_EACH = 0.02
 
 
@@ -35,7 +36,8 @@ def calibrate(kind: str, report: Callable[[float], None] = lambda done: None) ->
         device = _with_peaks(described_device(kind), stopwatch)
         calls, timed = _probe_calls(device), {}
         for each in calls:
-            timed[each] = stopwatch.time_call(each.call, _SECONDS_EACH).median
+            with contextlib.suppress(torch.OutOfMemoryError):
+                timed[each] = stopwatch.time_call(each.call, _SECONDS_EACH).median
             report(len(timed) / len(calls))
         if kind == "cpu":  # its convolutions may beat its matmuls
             best = max(2 * work.macs / seconds for (_, work), seconds in timed.items() if work)

@@ -66,7 +66,9 @@ def run(args: argparse.Namespace) -> None:
         f"(estimated: {format_seconds(estimate.step_time)})."
     )
     if args.compile:
-        trials = annotations.peek(SelectKernels(device, **settings).call(graph_module).graph_module, "SelectKernels")
+        trials = annotations.peek(
+            SelectKernels(device, again=True, **settings).call(graph_module).graph_module, "SelectKernels"
+        )
         gain = sum((trial.entries[0].seconds - trial.winner.seconds) * len(trial.group.sites) for trial in trials)
         console.print("", *_trial_lines(trials), sep="\n")
         console.print(

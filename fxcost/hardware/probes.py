@@ -49,7 +49,7 @@ def probes(batch: int, dtype: torch.dtype) -> Iterator[Probe]:
                     (channels, 5, 1, channels),
                 )
             ]
-            for each in (*layers, nn.BatchNorm2d(channels, **made), nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2)):
+            for each in (*layers, nn.BatchNorm2d(channels, device="meta"), nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2)):
                 yield each.to(memory_format=layout), (image,)  # type: ignore[call-overload]
 
     for tokens in (64, 1024):

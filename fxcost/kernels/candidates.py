@@ -134,19 +134,23 @@ def _label(site: Site) -> str:
     return " ".join([", ".join(names[:6]) + ", …" * (len(names) > 6), *map(str, shown)])
 
 
+def key_of(tape: Tape, site: Site) -> str:
+    """It follows from all that the site computes, and so holds in another process."""
+    graph = partial_graph(tape, site.steps, site.inputs, site.outputs, dict.fromkeys(site.steps, ()))
+    layouts = [(value.spec, value.requires_grad) for value in site.inputs + site.outputs]
+    text = repr((graph.code, [step.effect.calls for step in site.steps], layouts))
+    return f"{site.steps[-1].op}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+
+
 def _register(tape: Tape, group: Group) -> str:
     site = group.sites[0]
-    graph = partial_graph(tape, site.steps, site.inputs, site.outputs, dict.fromkeys(site.steps, ()))
-    needs = tuple(value.requires_grad for value in site.inputs)
-    # The key says all that the chain computes, so that its measurements hold in another process.
-    text = repr(
-        (graph.code, [step.effect.calls for step in site.steps], needs, [v.requires_grad for v in site.outputs])
-    )
-    key = f"{group.label.partition(' ')[0].rstrip(',')}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    key, needs = key_of(tape, site), tuple(value.requires_grad for value in site.inputs)
     inputs, outputs = (tuple(value.spec for value in values) for values in (site.inputs, site.outputs))
     differentiable = tuple(value.requires_grad for value in site.outputs)
     flops = group.forward.flops, group.backward.flops
-    fused.register_chain(key, fused.Chain(graph.forward, inputs, needs, outputs, differentiable, *flops))
+    fused.register_chain(
+        key, fused.Chain(function_of(tape, site, site.steps), inputs, needs, outputs, differentiable, *flops)
+    )
     return key
 
 

@@ -60,12 +60,31 @@ def runner_for(call: OpCall, arguments: dict[str, Any]) -> Callable[[], Any]:
     name = call.op.overloadpacket.__name__
     if name == "recurrent_backward":
         return _recurrent_backward(call, arguments)
+    if name in ("native_batch_norm", "native_batch_norm_backward") and arguments["input"].is_cuda:
+        return batch_norm_runner(arguments)
     if _RECURRENT.fullmatch(name):  # its kernel keeps a workspace only if something needs a gradient
         for weight in arguments.get("params", ()):
             weight.requires_grad_(arguments["train"])
     values = list(arguments.items())
     args, kwargs = [value for _, value in values[: len(call.args)]], dict(values[len(call.args) :])
     return lambda: call.op(*args, **kwargs)
+
+
+def batch_norm_runner(given: dict[str, Any]) -> Callable[[], Any]:
+    """Through torch's own choice of kernel, which on a GPU is usually cuDNN's and not the one in the trace."""
+    x, weight, training = given["input"], given["weight"], bool(given.get("training", given.get("train")))
+    bias = given.get("bias", None if weight is None else torch.zeros_like(weight))
+    needs = zip((x, weight, bias), given.get("output_mask", ()), strict=False)
+    wanted = [tensor.requires_grad_() for tensor, need in needs if need and tensor is not None]
+
+    def forward() -> Tensor:
+        statistics = given["running_mean"], given["running_var"]
+        return torch.nn.functional.batch_norm(x, *statistics, weight, bias, training, eps=given["eps"])
+
+    if not wanted:
+        return forward
+    output = forward()
+    return lambda: torch.autograd.grad(output, wanted, given["grad_out"], retain_graph=True)
 
 
 def _filled(call: OpCall, name: str, item: Any, device: torch.device, axis: int = 0) -> Any:

@@ -1,7 +1,7 @@
 """Racing the candidates for one site: a challenger wins only if it agrees, and is faster beyond the noise."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fxcost.capture.specs import TensorSpec
 from fxcost.capture.tape import Tape
-from fxcost.kernels.candidates import Candidate, Function, Group, candidates_for, data_for, function_of
+from fxcost.kernels.candidates import Candidate, Function, Group, candidates_for, data_for, function_of, key_of
 from fxcost.kernels.hot_ops import failure_of, fits, undisturbed
 from fxcost.kernels.operands import random_tensor
 from fxcost.kernels.stopwatch import Stopwatch, Times
@@ -18,6 +18,7 @@ _SECONDS, _FEWEST_RUNS = 0.3, 7
 _MARGIN, _STANDARD_ERRORS = 0.05, 3
 # The largest difference from ATen's result, as a share of that result's largest element, by bytes of an element.
 _TOLERANCES = {1: 0.0, 2: 2e-2, 4: 1e-4, 8: 1e-10}
+_DIFFERS = "its results differ from ATen's"
 _NO_TIME = Times((0.0,))
 
 
@@ -48,6 +49,34 @@ class Trial(NamedTuple):
         return min(winners, key=lambda entry: entry.seconds, default=own)
 
 
+def verdict_of(tape: Tape, trial: Trial) -> dict[str, float]:
+    """For the store: each candidate's seconds, where one that lost counts as no faster than ATen."""
+    own = trial.entries[0]
+    if any(entry.problem not in ("", _DIFFERS) for entry in trial.entries):  # the next run may have a compiler
+        return {}
+    key = key_of(tape, trial.group.sites[0])
+    return {
+        _signature(key, entry.candidate): entry.seconds if entry is trial.winner else max(entry.seconds, own.seconds)
+        for entry in trial.entries
+    }
+
+
+def stored_winner(tape: Tape, group: Group, kind: str, stored: Mapping[str, float]) -> Candidate | None:
+    """The winner of an earlier race among the same candidates."""
+    key, candidates = key_of(tape, group.sites[0]), candidates_for(tape, group, kind)
+    if not all(_signature(key, each) in stored for each in candidates):
+        return None
+    return min(candidates, key=lambda each: stored[_signature(key, each)])
+
+
+def _signature(key: str, candidate: Candidate) -> str:
+    return f"race({key}, {candidate.name}{', tf32' * _on_tf32()})"
+
+
+def _on_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 class _Run(NamedTuple):
     forward: Callable[[], object]
     backward: Callable[[], object] | None
@@ -75,9 +104,7 @@ def _entries(tape: Tape, group: Group, candidates: list[Candidate], stopwatch: S
             break
     dtypes = {value.spec.dtype for step in site.steps for value in step.inputs + step.outputs}
     narrow = [dtype.itemsize for dtype in dtypes if dtype.is_floating_point]
-    on_tf32 = (
-        group.contracts and stopwatch.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    )
+    on_tf32 = group.contracts and stopwatch.device.type == "cuda" and _on_tf32()
     tolerance = _TOLERANCES[2 if on_tf32 else min([*narrow, 8])]
     runs, problems = {0: own}, {}
     for at, candidate in enumerate(candidates[1:], 1):
@@ -89,7 +116,7 @@ def _entries(tape: Tape, group: Group, candidates: list[Candidate], stopwatch: S
             if _agree(run.results, own.results, tolerance):
                 runs[at] = run
             else:
-                problems[at] = "its results differ from ATen's"
+                problems[at] = _DIFFERS
     functions = [function for run in runs.values() for function in (run.forward, run.backward) if function]
     times = iter(stopwatch.time(functions, _SECONDS, group.forward.nbytes, fewest=_FEWEST_RUNS))
     timed = {at: (next(times), next(times) if run.backward else _NO_TIME) for at, run in runs.items()}

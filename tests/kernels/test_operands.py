@@ -6,7 +6,7 @@ from torch import nn
 import fxcost
 from fxcost.capture.specs import TensorSpec
 from fxcost.hardware.catalogue import resolve_device
-from fxcost.kernels.operands import arguments_for, random_tensor, runner_for
+from fxcost.kernels.operands import arguments_for, batch_norm_runner, random_tensor, runner_for
 from fxcost.passes.estimate_time import step_calls
 from tests import zoo
 from tests.oracle import tensors_in
@@ -56,6 +56,15 @@ CASES = {
 def test_ops_that_need_valid_data_get_it(name, device):
     model, shape = CASES[name]
     assert_runs(calls_of(model, torch.rand(shape, requires_grad=True), None, device), device)
+
+
+def test_batch_norm_as_a_gpu_runs_it_matches_the_traced_calls():
+    calls = calls_of(nn.BatchNorm2d(3), torch.rand(2, 3, 4, 4, requires_grad=True), None, "h100")
+    forward, backward = (call for call in calls if "batch_norm" in call.op.name())
+    given = arguments_for(forward, torch.device("cpu"))
+    torch.testing.assert_close(batch_norm_runner(given)(), runner_for(forward, given)()[0])
+    gradients = batch_norm_runner(arguments_for(backward, torch.device("cpu")))()
+    assert tuple(map(TensorSpec.of, gradients)) == backward.outputs
 
 
 def test_indices_cover_their_table():

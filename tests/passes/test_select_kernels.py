@@ -96,6 +96,19 @@ def test_every_chain_of_a_model_can_be_replaced(name, uncompiled, challenger, mo
     assert_trains_alike(graph, model, args, kwargs)
 
 
+def test_a_stored_race_gives_the_same_graph_until_it_is_run_again(uncompiled, challenger, tmp_path):
+    store = tmp_path / "m.json"
+    first = select(*gated(), measurements=store).graph_module
+    fused._chains.clear()  # as in another process
+    challenger.runs = (0.97,) * 7
+    model, args = gated()
+    second = select(model, args, measurements=store).graph_module
+    assert second.code == first.code
+    assert_trains_alike(second, model, args)
+    assert not select(model, args, measurements=store, again=True).modified
+    assert not select(model, args, measurements=store).modified
+
+
 def test_the_new_graph_can_be_planned_and_split(uncompiled, challenger):
     model, args = gated()
     graph = select(model, args).graph_module
