@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -68,6 +69,7 @@ class CostedFlow:
         self._deferred = {s: pair for s in flow.ops if (pair := deferrable(s)) and s.outputs[0] in flow.last_grad}
         seconds = np.array([_seconds(estimate, times[0]) for estimate in times])  # [kind, step, direction]
         self.outline = Outline(flow, seconds[0, [step.index for step in flow.ops]].sum(axis=1))
+        self._measured: dict[Any, StageMemory] = {}
         self.chain = self._chain(seconds)
 
     @classmethod
@@ -163,7 +165,7 @@ class CostedFlow:
             opens=np.array(opens),
             blocks=self.outline.block_starts,
             layers=self.outline.layers,
-            measure=functools.cache(self._measure),
+            measure=functools.cache(self._measure_once),
             optimizer_peak=lambda ranges: self._update(self.trained(self.state(ranges))).temporary,
         )
         working = self._simulate(self._piece(0, count), (), {}).working
@@ -233,6 +235,14 @@ class CostedFlow:
             regions=regions_of(self.flow, piece.steps, regions),
             deferred=deferred,
         )
+
+    def _measure_once(self, start: int, stop: int, regions: Regions, split: bool, local: bool) -> StageMemory:
+        """Stages at the same place in equal blocks have the same memory."""
+        relative = tuple((first - start, last - start) for first, last in regions)
+        key = self.flow.form(start, stop), relative, split, local
+        if key not in self._measured:
+            self._measured[key] = self._measure(start, stop, regions, split, local)
+        return self._measured[key]
 
     def _measure(self, start: int, stop: int, regions: Regions, split: bool, local: bool) -> StageMemory:
         piece = self._piece(start, stop)

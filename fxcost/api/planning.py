@@ -10,19 +10,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxcost.api.analysis import record_with
+from fxcost.api.analysis import annotate, record_with
 from fxcost.api.assembly import report_record
 from fxcost.api.options import Options
 from fxcost.api.plan import Plan
 from fxcost.api.plan_assembly import plan_record
 from fxcost.capture import annotations
 from fxcost.capture.recording import as_callable
-from fxcost.capture.tracing import graph_of
 from fxcost.costs.optimizers import Optimizer
 from fxcost.errors import FxcostWarning, GuardError, TraceError, UsageError
 from fxcost.hardware.catalogue import resolve_device
 from fxcost.hardware.device import Device
-from fxcost.passes import BackwardCost, CountFlops, EstimateMemory, EstimateTime, ShapeProp
+from fxcost.passes import EstimateTime
 from fxcost.passes._chain import CostedFlow, cluster_of
 from fxcost.passes.partition_stages import best_layouts
 from fxcost.planner.choices import Choices
@@ -123,13 +122,12 @@ def plan_over(
             sizes.raise_if_all_failed()
     chain = layouts[0].pricing.chain
     size, (graph_module, costed) = next(item for item in sizes.traced.items() if item[1][1].chain is chain)
-    EstimateMemory(options.device, optimizer=options.optimizer)(graph_module)
     example = inputs.part(0, size)
     notes = [f"No smaller micro-batch could be traced: {sizes.refused[at]}" for at in sizes.blocking(size)]
     record = plan_record(
         layouts, costed, graph_module, report_record(graph_module), model, example, devices, options, notes
     )
-    for message in (*costed.tape.warnings, *record.warnings):
+    for message in record.warnings:
         warnings.warn(message, FxcostWarning, stacklevel=3)
     return Plan(record, example.tree, options.loss_fn, options.opaque)
 
@@ -149,16 +147,12 @@ class _Sizes:
             except (TraceError, GuardError) as error:
                 self.refused[size] = error
                 return None
-            options, graph_module, times = self._options, graph_of(tape), []
-            for each in (
-                ShapeProp(),
-                CountFlops(rules=options.rules, discount_masked=options.discount_masked),
-                BackwardCost(),
-            ):
-                each(graph_module)
-            for device in reversed(self._kinds):
+            options, graph_module = self._options, annotate(tape, self._options)
+            times = [annotations.peek(graph_module, "EstimateTime")]
+            for device in self._kinds[1:]:
                 EstimateTime(device, measurements=options.measurements)(graph_module)
-                times.insert(0, annotations.peek(graph_module, "EstimateTime"))
+                times.append(annotations.peek(graph_module, "EstimateTime"))
+            annotations.put(graph_module, "EstimateTime", times[0])
             self.traced[size] = graph_module, CostedFlow(times, options.optimizer)
         return self.traced[size][1] if size in self.traced else None
 

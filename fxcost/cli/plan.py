@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
         args.split = "whole-blocks"
     if args.export == "megatron" and args.schedule == "auto":  # it has no others
         args.schedule = "1f1b" if args.stages_per_rank in ("auto", 1) else "interleaved"
-    plan = make_plan(args, grid_of(args.ranks, args.gpus, args.data_parallel), real=False)[0]
+    plan = make_plan(args, grid_of(args.ranks, args.gpus, args.data_parallel), None)
     if not args.export:
         return options.emit(plan, args)
     exported = plan.export(args.export)
@@ -76,27 +76,31 @@ def grid_of(ranks: int | None, gpus: int | None, replicas: int | None) -> list[t
     raise UsageError(f"{gpus} devices cannot form {replicas} replicas. Give a number that divides them.")
 
 
-def make_plan(
-    args: argparse.Namespace, grid: list[tuple[int, int]], real: bool, **given: Any
-) -> "tuple[Plan, Workload]":
-    """The batch is by default four samples for each device. `given` overrides the costing options."""
+def default_batch(args: argparse.Namespace, grid: list[tuple[int, int]]) -> int:
+    """Four samples for each device, or one for each micro-batch that is asked for."""
+    ranks, replicas = grid[-1]
+    return (_choices(args).microbatches or 4 * ranks) * (
+        replicas if len(grid) == 1 or args.microbatches == "auto" else ranks
+    )
+
+
+def make_plan(args: argparse.Namespace, grid: list[tuple[int, int]], work: "Workload | None", **given: Any) -> "Plan":
+    """Without `work`, the model is built on the meta device. `given` adds to the costing options."""
     from fxcost.api.options import Options
     from fxcost.api.planning import devices_of, plan_over
     from fxcost.cli.models import load_model
     from fxcost.runtime.inputs import Inputs
 
-    choices, (ranks, replicas) = _choices(args), grid[-1]
     names = args.device.split(",") if args.device and "," in args.device else args.device
     if isinstance(names, list) and len(grid) > 1:
         raise UsageError("A list of devices fixes the depth. Give --ranks with it, not --gpus.")
-    devices = devices_of(names, ranks)
-    costing = Options.checked(device=devices[0], **options.costing_options(args) | given)
-    workload = load_model(args, batch=(choices.microbatches or 4 * ranks) * replicas, real=real)
-    inputs = Inputs.given(workload.args, workload.kwargs, None, 0)
-    plan = plan_over(grid, workload.model, inputs, devices, choices, costing)
-    report = dataclasses.replace(plan._record.report, model=workload.name)
+    choices, devices = _choices(args), devices_of(names, grid[-1][0])
+    costing = Options.checked(device=devices[0], **options.costing_options(args), **given)
+    work = work or load_model(args, batch=default_batch(args, grid))
+    plan = plan_over(grid, work.model, Inputs.given(work.args, work.kwargs, None, 0), devices, choices, costing)
+    report = dataclasses.replace(plan._record.report, model=work.name)
     plan._record = dataclasses.replace(plan._record, report=report)
-    return plan, workload
+    return plan
 
 
 def _choices(args: argparse.Namespace) -> "Choices":

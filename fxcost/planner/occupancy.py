@@ -83,9 +83,9 @@ def _moments(events: Events, rank: int) -> np.ndarray:
 
 
 def _undominated(rows: np.ndarray) -> np.ndarray:
-    rows = rows[np.argsort(-rows.sum(axis=1), kind="stable")]
-    kept = []
-    while len(rows):
-        kept.append(rows[0])
-        rows = rows[(rows > rows[0]).any(axis=1)]
-    return np.array(kept)
+    """Without those that hold no more of anything than the one before or after, among actions of their kind."""
+    action = (rows.reshape(len(rows), -1, SIZES) * (np.arange(SIZES) >= FORWARD)).reshape(len(rows), -1).argmax(axis=1)
+    rows = rows[np.argsort(action, kind="stable")]
+    for _ in range(6):
+        rows = rows[np.append((rows[:-1] > rows[1:]).any(axis=1), True)][::-1]
+    return rows

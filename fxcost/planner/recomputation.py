@@ -52,7 +52,7 @@ class Recomputation:
     def ladder(self) -> list[Rung]:
         """From no recomputation to the most."""
         chain, rungs = self.chain, [self.plain]
-        for regions in dict.fromkeys(self._best(0, len(chain), [self._balanced_size])[0]):
+        for regions in dict.fromkeys(self._best(0, len(chain), [self._balanced_size], [])[0]):
             if not regions:
                 continue
             region = np.full(len(chain), -1)
@@ -76,16 +76,22 @@ class Recomputation:
         if (start, stop, kind) not in self._options:
             saved = self.chain.kept[stop] - self.chain.kept[start]
             found: dict[Regions, None] = {}
-            for ladder in self._best(start, stop, [saved, saved / 2, saved / 4, saved / 9, self._balanced_size]):
+            peak = self.curve[start:stop].max() - self.chain.kept[start]
+            sizes = [self._balanced_size, *(saved / 2.2**at for at in range(4))]
+            # With one micro-batch in flight, early regions can be larger than late ones, so the peak is bounded.
+            ratio, count = (1.1, 14) if len(self.chain) <= LONGEST else (1.5, 7)
+            peaks = [peak / ratio**at for at in range(1, count + 1)] * (stop == len(self.chain))
+            for ladder in self._best(start, stop, sizes, peaks):
                 for light, heavy in itertools.pairwise(dict.fromkeys([(), *ladder])):
                     # The early regions go first: their activations are the ones that wait longest.
                     for count in {-(-len(heavy) * step // SPLICES) for step in range(1, SPLICES + 1)} - {0}:
                         found[heavy[:count] + tuple(r for r in light if r[0] >= heavy[count - 1][1])] = None
-            options = [self._option(start, stop, kind, regions) for regions in found]
+            options = {option for regions in found for option in self._priced(start, stop, kind, regions)}
             self._options[start, stop, kind] = [NOTHING, *sorted(options)]
         return self._options[start, stop, kind]
 
-    def _option(self, start: int, stop: int, kind: int, regions: Regions) -> Option:
+    def _priced(self, start: int, stop: int, kind: int, regions: Regions) -> list[Option]:
+        """With all of `regions`, and with the first few: later ones free memory without lowering the peak."""
         first, last = np.array(regions).T
         net, inner = self._bytes
         freed = np.where(first == start, inner[last, last - first], net[last, last - first])
@@ -93,7 +99,12 @@ class Recomputation:
         relief[last - start] = freed
         curve = self.curve[start:stop]
         lower = curve.max() - (curve - relief.cumsum()[:-1]).max()
-        return Option(float(self._times(first, last, kind).sum()), float(freed.sum()), float(lower), regions)
+        times, freed = self._times(first, last, kind).cumsum().tolist(), freed.cumsum()
+        enough = min(int(np.searchsorted(freed, lower - 0.5)), len(regions) - 1)
+        return [
+            Option(times[at], float(freed[at]), float(min(lower, freed[at])), regions[: at + 1])
+            for at in {max(enough - 1, 0), enough, len(regions) - 1}
+        ]
 
     @cached_property
     def _balanced_size(self) -> float:
@@ -135,8 +146,8 @@ class Recomputation:
         time = before[last] - before[start] + chain.costs[kind, last, FORWARD] * chain.last_replay[last]
         return np.where(last >= start, time, 0.0)
 
-    def _best(self, start: int, stop: int, sizes: list[float]) -> list[list[Regions]]:
-        """For each largest size of a region, the best regions at each of PRICES."""
+    def _best(self, start: int, stop: int, sizes: list[float], peaks: list[float]) -> list[list[Regions]]:
+        """For each largest size of a region, and each highest peak within one, the best regions at each of PRICES."""
         chain = self.chain
         net, inner = (table[start + 1 : stop + 1, 1 : stop - start + 1] for table in self._bytes)
         ends = np.arange(start + 1, stop + 1)[:, None]
@@ -150,19 +161,21 @@ class Recomputation:
         # Every region costs a little, so that of equal choices the one with fewer and shorter regions wins.
         unit = (chain.totals[0, FORWARD] or 1.0) / len(chain)
         times = self._times(firsts, ends, 0) + unit * (1e-3 + 1e-6 * (ends - firsts))
-        prices = np.tile(PRICES, len(sizes))[:, None] * unit * len(chain) / (chain.kept[-1] or 1.0)
-        caps = np.repeat(sizes, len(PRICES))[:, None]
-        rows = np.arange(len(prices))
-        gain = np.zeros((len(prices), stop - start + 1))
+        prices = np.tile(PRICES, len(sizes) + len(peaks))[:, None] * unit * len(chain) / (chain.kept[-1] or 1.0)
+        caps = np.repeat([*sizes, *[np.inf] * len(peaks)], len(PRICES))[:, None]
+        ceilings = np.repeat([*[np.inf] * len(sizes), *peaks], len(PRICES))[:, None] + chain.kept[start]
+        heights = self.plain.peak(firsts, np.broadcast_to(ends, firsts.shape))
+        gain, freed = np.zeros((2, len(prices), stop - start + 1))
         length = np.zeros(gain.shape, np.int64)
         for at in range(stop - start):
-            gain[:, at + 1] = gain[:, at]
+            gain[:, at + 1], freed[:, at + 1] = gain[:, at], freed[:, at]
             if len(tried := np.flatnonzero(allowed[at])):
-                worth = np.where(inner[at, tried] <= caps, prices * net[at, tried] - times[at, tried], -np.inf)
-                worth += gain[:, at - tried]
-                best = worth.argmax(axis=1)
-                length[:, at + 1] = (tried[best] + 1) * (worth[rows, best] > gain[:, at])
-                np.maximum(gain[:, at], worth[rows, best], out=gain[:, at + 1])
+                fits = (inner[at, tried] <= caps) & (heights[at, tried] - freed[:, at - tried] <= ceilings)
+                worth = np.where(fits, gain[:, at - tried] + prices * net[at, tried] - times[at, tried], -np.inf)
+                better = np.flatnonzero(worth.max(axis=1) > gain[:, at])
+                best = worth[better].argmax(axis=1)
+                length[better, at + 1], gain[better, at + 1] = tried[best] + 1, worth[better, best]
+                freed[better, at + 1] = freed[better, at - tried[best]] + net[at, tried[best]]
         paths = [_walk_back(row, start) for row in length.tolist()]
         return [paths[at : at + len(PRICES)] for at in range(0, len(paths), len(PRICES))]
 

@@ -13,20 +13,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fxcost.planner import chain as column
 from fxcost.planner import partition
 from fxcost.planner.chain import Chain
 from fxcost.planner.events import MAX_ACTIONS, Events
-from fxcost.planner.fitting import Layout, settle
+from fxcost.planner.fitting import SMALL, Layout, settle
+from fxcost.planner.floors import Variant, floor_of
 from fxcost.planner.pricing import Cluster, Pricing
 from fxcost.planner.recomputation import Recomputation
-from fxcost.planner.schedules import LOOPED, SPLIT_BACKWARD, allows
+from fxcost.planner.schedules import LOOPED, allows
 
 # Simplest first, which is how ties are settled.
 PREFERENCE = ("1f1b", "gpipe", "zb-h1", "interleaved", "looped-bfs", "zbv", "interleaved-zb", "dualpipev")
+RUNNERS_UP_WITHIN = 1.5  # times the best step
 POLISH_GAIN = 0.04  # the most that moving cuts is expected to gain over the first balance
 DOUBT = 0.15  # the overflow of an estimate beyond which exact memory is not looked at
-EXACT_WORK = 12_000  # ops × partitions that are settled beyond the best estimate, where all were enumerated
+EXACT_WORK = 150_000  # ops² × partitions that are settled, where all were enumerated
+RUNNERS_UP_WORK = 9_000  # ops × partitions that are settled once the winner is known
 
 Line = Iterator["float | Layout | Line"]
 
@@ -77,44 +79,46 @@ class _Search:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.models: dict[int, Recomputation | None] = {}
-        self.best = np.inf
-        self.misses: list[tuple[float, int, Callable[[], Layout]]] = []  # by the share of a limit that is lacking
+        self.best, self.spent = np.inf, 0
+        self.misses: list[tuple[float, int, Layout | Callable[[], Layout]]] = []  # by the share that is lacking
         self.cuts_by_rule = functools.cache(_cuts_by_rule)
 
     def run(self) -> Outcome:
-        ticket = itertools.count()
-        shapes = sorted(self.request.shapes, key=lambda shape: shape.size)
-        queue: list[tuple[float, int, Layout | Line]] = [(0.0, next(ticket), self._shape(shape)) for shape in shapes]
+        request, tickets = self.request, itertools.count()
+        queue: list[tuple[float, int, int, Layout | Line]] = []  # the bound, then the order in which lines began
+
+        def push(bound: float, number: int, item: Layout | Line) -> None:
+            heapq.heappush(queue, (_rounded(bound), number, next(tickets), item))
+
+        for shape in sorted(request.shapes, key=lambda shape: shape.size):
+            push(0.0, next(tickets), self._shape(shape))
         found: dict[Pricing, Layout] = {}
-        while queue and len(found) <= self.request.runners_up:
-            bound, number, item = heapq.heappop(queue)
+        while queue and len(found) <= request.runners_up and queue[0][0] <= RUNNERS_UP_WITHIN * self.best:
+            bound, number, ticket, item = heapq.heappop(queue)
+            request.progress(ticket / (ticket + len(queue) + 1))
             if isinstance(item, Layout):
                 self.best = min(self.best, bound)
                 found.setdefault(item.pricing, item)
                 continue
-            if bound > 1.5 * self.best:
-                break
-            for result in item:
+            for result in item if self.spent < RUNNERS_UP_WORK else ():
                 if isinstance(result, float):
-                    heapq.heappush(queue, (max(bound, result), number, item))
+                    push(max(bound, result), number, item)
                     break
                 if not isinstance(result, Layout):
-                    heapq.heappush(queue, (bound, next(ticket), result))
-                elif result.shortfall <= 0 and self.request.any_will_do:
+                    push(bound, next(tickets), result)
+                elif result.shortfall > 0:
+                    self._missed(result.shortfall / max(result.pricing.cluster.limits), result)
+                elif request.any_will_do:
                     return Outcome([result])
-                elif result.shortfall <= 0:
-                    heapq.heappush(queue, (float(f"{result.score:.9g}"), number, result))
                 else:
-                    self._missed(result.shortfall / max(result.pricing.cluster.limits), lambda kept=result: kept)  # type: ignore[misc]
-            self.request.progress(1 - sum(entry[0] < self.best for entry in queue) / max(next(ticket), 1))
+                    push(result.score, number, result)
         if found:
-            return Outcome(sorted(found.values(), key=lambda layout: float(f"{layout.score:.9g}")))
-        near = sorted((make() for _, _, make in sorted(self.misses)[:3]), key=lambda layout: layout.shortfall)
-        if near and near[0].shortfall <= 0:
-            return Outcome(near[:1])
-        return Outcome(nearest=near[0] if near else None)
+            return Outcome(sorted(found.values(), key=lambda layout: _rounded(layout.score)))
+        near = [miss if isinstance(miss, Layout) else miss() for _, _, miss in sorted(self.misses)[:3]]
+        nearest = min(near, key=lambda layout: layout.shortfall, default=None)
+        return Outcome([nearest]) if nearest and nearest.shortfall <= 0 else Outcome(nearest=nearest)
 
-    def _missed(self, share: float, make: Callable[[], Layout]) -> None:
+    def _missed(self, share: float, make: Layout | Callable[[], Layout]) -> None:
         self.misses.append((share, len(self.misses), make))
 
     def _model(self, size: int) -> Recomputation | None:
@@ -141,22 +145,34 @@ class _Search:
 
         A micro-batch takes no less time than a smaller one, and no less for each sample than a larger one.
         """
-        variants = list(self._variants(shape))
-        largest = max(each.size for each in self.request.shapes)
         if self.models and shape.size not in self.models:
-            self._model(largest)
+            self._model(max(each.size for each in self.request.shapes))
         known = -1
         while shape.size not in self.models and known < len(self.models):
             known = len(self.models)
-            floors = [m.chain.totals * min(shape.size / size, 1) for size, m in self.models.items() if m]
-            if floors:
-                yield min((_floor(np.max(floors, axis=0), shape, *variant) for variant in variants), default=0.0)
+            if models := {size: model for size, model in self.models.items() if model}:
+                totals = np.max([m.chain.totals * min(shape.size / size, 1) for size, m in models.items()], axis=0)
+                near = min(models, key=lambda size: abs(np.log(size / shape.size)))
+                bounds = (
+                    self._floor(totals, models[near], shape.size / near, shape, *v) for v in self._variants(shape)
+                )
+                floor, overflow = min(bounds, key=lambda pair: (pair[1] > 0, pair[0]), default=(0.0, 0.0))
+                if overflow > 0 and near < shape.size:
+                    return
+                yield floor
         if np.isfinite(self.best) and shape.size not in self.models:
             return  # not worth a trace for the sake of a runner-up
         if model := self._model(shape.size):
             for name, count in self._variants(shape):
                 if 3 * len(shape.cluster.kinds) * count * shape.microbatches <= MAX_ACTIONS:
                     yield self._variant(model, shape, name, count)
+
+    def _floor(
+        self, totals: np.ndarray, model: Recomputation, scale: float, shape: Shape, name: str, count: int
+    ) -> tuple[float, float]:
+        return floor_of(
+            totals, model, scale, shape.cluster, Variant(name, count, shape.microbatches), self.request.recompute
+        )
 
     def _variant(self, model: Recomputation, shape: Shape, name: str, count: int) -> Line:
         chain, split, ranks = model.chain, self.request.split, len(shape.cluster.kinds)
@@ -168,20 +184,28 @@ class _Search:
             given = partition.edges(chain, split(chain))
             fixed = {"given": given} if len(given) == stages + 1 else {}
         else:
-            rules = self.cuts_by_rule(chain, stages) if len(positions) >= stages - 1 else {}
             wanted = {"auto": ("blocks", "params"), "whole-blocks": ("blocks",)}.get(split, (split,))
-            fixed = {rule: cuts for rule, cuts in rules.items() if rule in wanted}
+            fixed = {rule: cuts for rule, cuts in self.cuts_by_rule(chain, stages).items() if rule in wanted}
         searching = split in ("auto", "whole-blocks") and len(positions) >= stages - 1
         if not (fixed or searching):
             return
-        weights = chain.totals[0, column.STATE] + chain.totals[0, column.GRADS]
-        if weights > sum(shape.cluster.limits) and self.misses:
-            return  # nothing can fit, and one try is enough to tell by how much
-        yield _floor(chain.totals, shape, name, count)
-        if weights > sum(shape.cluster.limits) and self.misses:
-            return
-        events = Events(name, ranks, count, shape.microbatches)
-        pricing = Pricing(model, shape.cluster, events, self.request.recompute)
+
+        def priced() -> Pricing:
+            return Pricing(model, shape.cluster, Events(name, ranks, count, shape.microbatches), self.request.recompute)
+
+        def nearest() -> Layout:
+            pricing = priced()
+            if not searching:
+                return settle(pricing, *next((cuts, rule) for rule, cuts in fixed.items()))
+            return settle(
+                pricing, partition.polish(pricing, positions, partition.balance(pricing, positions, False)), str(split)
+            )
+
+        floor, overflow = self._floor(chain.totals, model, 1.0, shape, name, count)
+        if overflow > 0:
+            return self._missed(1 + overflow, nearest)
+        yield floor
+        pricing = priced()
         for rule, cuts in fixed.items():
             yield self._fixed(pricing, cuts, rule)
         if searching:
@@ -192,61 +216,69 @@ class _Search:
             else:
                 yield from self._enumerated(pricing, every, str(split))
 
+    def _settle(self, pricing: Pricing, cuts: np.ndarray, split: str) -> Layout:
+        self.spent += len(pricing.chain) * bool(np.isfinite(self.best))
+        return settle(pricing, cuts, split)
+
     def _fixed(self, pricing: Pricing, cuts: np.ndarray, split: str) -> Line:
         plain = _without_recomputation(pricing, cuts)[0]
         yield float(plain)
-        estimate = pricing.estimate(cuts)
-        if estimate.overflow[0] > DOUBT and len(pricing.chain) * 20 > EXACT_WORK:
-            self._missed(estimate.overflow[0], lambda: settle(pricing, cuts, split))
-            return
-        if len(pricing.chain) * 20 > EXACT_WORK:
+        if len(pricing.chain) > SMALL:
+            estimate = pricing.estimate(cuts)
+            if estimate.overflow[0] > DOUBT:
+                return self._missed(estimate.overflow[0], lambda: settle(pricing, cuts, split))
             yield float(plain + estimate.time[0]) / 2
-        yield settle(pricing, cuts, split)
+        yield self._settle(pricing, cuts, split)
 
     def _enumerated(self, pricing: Pricing, every: np.ndarray, split: str) -> Line:
         """The best estimates first, then whatever else could win if it needed no recomputation."""
         floors = _without_recomputation(pricing, every) * (pricing.smoothing(every) if split == "auto" else 1)
         yield float(floors.min())
-        estimate = pricing.estimate(every)
-        order = np.lexsort((floors, estimate.score))
-        tries, best = max(EXACT_WORK // len(pricing.chain), 3), np.inf
-        if estimate.overflow.min() > (DOUBT if tries < 20 else 1.0):
-            self._missed(
-                estimate.overflow.min(), lambda: settle(pricing, every[:, [estimate.overflow.argmin()]], split)
-            )
-            return
-        for case in order.tolist():
-            if floors[case] < min(best, self.best * 1.5):
-                layout = settle(pricing, every[:, [case]], split)
+        estimate, small = pricing.estimate(every), len(pricing.chain) <= SMALL
+        if estimate.overflow.min() > (3 * DOUBT if small else DOUBT):
+            cuts = every[:, [estimate.overflow.argmin()]]
+            return self._missed(estimate.overflow.min(), lambda: settle(pricing, cuts, split))
+        tries, best = max(EXACT_WORK // len(pricing.chain) ** 2, 3), np.inf
+        for case in np.lexsort((floors, estimate.score)).tolist():
+            if floors[case] < best:
+                layout = self._settle(pricing, every[:, [case]], split)
                 best = min(best, layout.score if layout.shortfall <= 0 else np.inf)
                 yield layout
-                if not (tries := tries - 1):
+                if not (tries := tries - 1) or np.isfinite(self.best):
                     return
 
     def _balanced(self, pricing: Pricing, positions: np.ndarray, seeds: list[np.ndarray], split: str) -> Line:
-        for attempt in range(3):
-            if not attempt:
-                seeds = [*seeds, partition.balance(pricing, positions, thorough=False)]
-                first = pricing.estimate(np.hstack(seeds))
-                gain = POLISH_GAIN * (2 if first.recompute.any() or pricing.events.stages > pricing.events.ranks else 1)
-                yield float(first.time[first.score.argmin()] * (1 - gain + min(first.overflow.min(), 1)))
-                if first.overflow.min() > 4 * DOUBT:
-                    cuts = np.hstack(seeds)[:, [first.overflow.argmin()]]
-                    self._missed(first.overflow.min(), functools.partial(settle, pricing, cuts, split))
-                    return
-            seeds = [*seeds, partition.balance(pricing, positions, thorough=True)]
-            cuts = partition.polish(pricing, positions, np.hstack(seeds))
+        seeds = [*seeds, partition.balance(pricing, positions, thorough=False)]
+        first = pricing.estimate(np.hstack(seeds))
+        if first.overflow.min() > 2 * DOUBT:
+            cuts = np.hstack(seeds)[:, [first.overflow.argmin()]]
+            return self._missed(first.overflow.min(), lambda: settle(pricing, cuts, split))
+        gain = POLISH_GAIN * (2 if first.recompute.any() or pricing.events.stages > pricing.events.ranks else 1)
+        yield float(first.time[first.score.argmin()] * (1 - gain + first.overflow.min()))
+        tried: set[bytes] = set()
+        for _ in range(3):
+            cuts = partition.polish(
+                pricing, positions, np.hstack([*seeds, partition.balance(pricing, positions, True)])
+            )
             estimate = pricing.estimate(cuts)
-            if estimate.overflow[0] > DOUBT:
-                self._missed(estimate.overflow[0], functools.partial(settle, pricing, cuts, split))
-                return
-            yield float(estimate.time[0]) * (0.98 if estimate.recompute[0] else 1)
-            layout = settle(pricing, cuts, split)
+            if estimate.overflow[0] > DOUBT or cuts.tobytes() in tried:
+                return self._missed(estimate.overflow[0], functools.partial(settle, pricing, cuts, split))
+            tried.add(cuts.tobytes())
+            yield float(estimate.time[0]) * (0.99 if estimate.recompute[0] else 1)
+            layout = self._settle(pricing, cuts, split)
             yield layout
-            if layout.shortfall <= 0 and layout.step_time <= 1.005 * estimate.time[0] and not estimate.overflow[0]:
+            lacking = max(layout.shortfall, 0) / max(pricing.cluster.limits)
+            if np.isfinite(self.best) or not (lacking or estimate.recompute[0] or layout.replay.any()):
                 return
+            # The estimate of memory mattered, so it is corrected for another try, should nothing else do better.
+            yield layout.step_time * (0.985 + lacking)
             _correct(pricing, layout)
             seeds = [cuts]
+
+
+def _rounded(seconds: float) -> float:
+    """So that equal plans tie, whatever the order in which their times were added up."""
+    return float(f"{seconds:.9g}")
 
 
 def _correct(pricing: Pricing, layout: Layout) -> None:
@@ -264,17 +296,3 @@ def _correct(pricing: Pricing, layout: Layout) -> None:
 
 def _without_recomputation(pricing: Pricing, cuts: np.ndarray) -> np.ndarray:
     return pricing.step_times(pricing.prices(cuts), np.zeros(cuts[1:].shape))
-
-
-def _floor(totals: np.ndarray, shape: Shape, name: str, stages_per_rank: int) -> float:
-    """A step time that no partition is expected to beat: even loads, and most of the bubble of equal stages."""
-    own = totals[list(shape.cluster.kinds)]
-    forward, whole = own[:, column.FORWARD], own[:, column.FORWARD] + own[:, column.BACKWARD]
-    weight = own[:, column.WEIGHT] * (name in SPLIT_BACKWARD)
-    repeats = shape.microbatches * whole + (shape.microbatches - 1) * own[:, column.ACCUMULATE]
-    busy = 1 / (1 / np.maximum(repeats, 1e-30)).sum()
-    idle = np.maximum(whole - 2 * weight, forward).min() * (len(own) - 1) / len(own) / stages_per_rank
-    # With about as few micro-batches as ranks, unequal stages can hide more of the bubble.
-    trust = 0.8 * shape.microbatches / (shape.microbatches + len(own))
-    step = max(busy + trust * idle, (whole - weight).min())
-    return float(step + own[:, column.OPTIMIZER].min() / len(own))

@@ -6,7 +6,7 @@ such as masks and rotary tables, have no position: each stage that needs one mak
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -76,6 +76,34 @@ class Flow:
             [Crossing(value, self.last_grad.get(value) == stop) for value in results] if last else self.crossing(stop)
         )
         return Piece(steps, self.crossing(start), sent, [v for v in self.tape.inputs if v in read])
+
+    def form(self, start: int, stop: int) -> Hashable:
+        """Equal for two ranges of ops that differ in nothing but their place and their parameters' names."""
+        if start == 0 or stop == len(self.ops):
+            return start, stop
+        received, sent = self.crossing(start), self.crossing(stop)
+        storages = [value.storage for value, _ in received]
+        arriving = tuple((v.spec, grad, start - self.born[v], storages.index(v.storage)) for v, grad in received)
+        return self._forms[start:stop], arriving, tuple((stop - self.born[value], grad) for value, grad in sent)
+
+    @cached_property
+    def _forms(self) -> tuple[int, ...]:
+        def source(value: Value, at: int) -> Hashable:
+            if value in self.born:
+                return at - self.born[value], self.ops[self.born[value]].outputs.index(value)
+            return None if self.state_users.get(id(value.tensor)) == {at} else value
+
+        numbers: dict[Hashable, int] = {}
+        forms = (
+            (
+                step.effect,
+                step.regions,
+                tuple(source(value, at) for value in step.inputs),
+                tuple((self.last_read.get(value, at) - at, value in self.last_grad) for value in step.outputs),
+            )
+            for at, step in enumerate(self.ops)
+        )
+        return tuple(numbers.setdefault(form, len(numbers)) for form in forms)
 
     def makers(self, values: Iterable[Value], also: Iterable[Step] = ()) -> list[Step]:
         """The steps without a position that `values` need."""

@@ -1,0 +1,50 @@
+"""The full search beside one forward and backward under torch's FlopCounterMode on fake tensors.
+
+python -m benchmarks.search_speed [MODEL ...]
+
+Each timing is the first call in a fresh process, after imports and after the model is built. Nothing is
+pinned. The batch has four sequences of 4,096 tokens for each H100, and the weights are bf16.
+"""
+
+import argparse
+import resource
+import subprocess
+import sys
+import time
+
+from benchmarks import speed
+
+RANKS = {"llama-3-8b": 8, "llama-3-70b": 32, "llama-3-405b": 128}
+
+
+def search_once(name: str) -> str:
+    import torch
+
+    from fxcost import MetaTensorMode, plan
+    from fxcost.records import codec
+
+    with MetaTensorMode():
+        model = speed.build(name)[0].bfloat16()
+        ids = torch.zeros(4 * RANKS[name], 4096, dtype=torch.long)
+    start = time.perf_counter()
+    found = plan(model, (), {"input_ids": ids, "labels": ids}, ranks=RANKS[name], device="h100", measurements=None)
+    seconds, memory = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return f"{seconds} {memory:.2f} GiB resident, {len(codec.dumps(found._record)) / 1e6:.1f} MB saved: {found!r}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(RANKS), metavar="MODEL")
+    parser.add_argument("--once", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.once:
+        return print(search_once(options.once))
+    for name in options.models:
+        command = [sys.executable, "-m", "benchmarks.search_speed", "--once", name]
+        ours, rest = subprocess.check_output(command, text=True).split(" ", 1)
+        peer = speed.cold("peer", name, 1)
+        print(f"{name}: {float(ours):.1f}s against {peer:.1f}s, {float(ours) / peer:.2f} times as long; {rest}", end="")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""`fxcost verify MODEL --ranks N`: run a plan on local processes, beside its prediction and the unsplit model."""
+
+import argparse
+import json
+import os
+import tempfile
+from typing import Any
+
+from fxcost.cli import options, plan
+from fxcost.errors import UsageError
+from fxcost.records.limits import whole_number
+from fxcost.records.units import format_bytes, format_seconds
+
+MOST_PROCESSES = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model_arguments(parser)
+    parser.add_argument("--ranks", type=int, required=True, metavar="N", help="the depth of one pipeline")
+    plan.add_choice_arguments(parser)
+    options.add_costing_arguments(parser)
+    parser.add_argument("--steps", type=int, default=3, metavar="N", help="steps to time (default: 3)")
+    parser.add_argument("--no-measure", action="store_true", help="predict without timing the hot ops first")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+
+
+def run(args: argparse.Namespace) -> int:
+    grid, steps = plan.grid_of(args.ranks, None, args.data_parallel), whole_number("--steps", args.steps)
+    processes = whole_number("The number of local processes", grid[0][0] * grid[0][1], MOST_PROCESSES)
+    if args.master_weights:
+        raise UsageError("verify steps torch's own optimizers, which keep no master weights. Leave that flag out.")
+
+    import torch
+
+    from fxcost.cli import verify_run
+    from fxcost.runtime.launch import run_locally
+
+    on_gpus = torch.cuda.device_count() >= processes and (args.device or "").lower() != "cpu"
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads, before = max(min(cores // processes, torch.get_num_threads()), 1), torch.get_num_threads()
+    here = None if on_gpus else "cpu"
+    foreign = args.device not in (None, here)
+    with tempfile.TemporaryDirectory() as folder:
+        torch.set_num_threads(threads)  # the CPU as a device is one rank's threads
+        try:
+            settings = argparse.Namespace(**vars(args) | {"device": args.device or here, "run": None})
+            found = verify_run.prepare(settings, grid, folder, measure=not (args.no_measure or foreign))
+        finally:
+            torch.set_num_threads(before)
+        backend = "nccl" if on_gpus else "gloo"
+        ranks = run_locally(verify_run.one_rank, processes, settings, folder, steps, backend=backend, threads=threads)
+
+    notes = [f"The plan is for {args.device}, and ran on this machine's {'GPUs' if on_gpus else 'CPU'}."] * foreign
+    notes += [f"{processes} processes shared {cores} cores, which slows the step."] * (
+        processes > cores and not on_gpus
+    )
+    result: dict[str, Any] = {
+        "step_time": {"predicted": found.step_time, "measured": max(rank.step_time for rank in ranks)},
+        "peak_memory": {"predicted": found.peak_memory, "measured": [r.peak for r in ranks[:: found.data_parallel]]},
+        "gradient_difference": max(rank.difference for rank in ranks),
+        "gradients_match": all(rank.difference <= rank.tolerance for rank in ranks),
+        "measured_share": found.measured_share,
+        "notes": notes,
+    }
+    print(json.dumps(result) if args.json else _text(repr(found).strip("<>"), result))
+    return 0 if result["gradients_match"] else 1
+
+
+def _text(title: str, result: dict[str, Any]) -> str:
+    from fxcost.render.text import printable
+
+    rows = [("Step time", format_seconds, *result["step_time"].values())]
+    peaks = zip(*result["peak_memory"].values(), strict=True)
+    rows += [(f"Peak of rank {rank}", format_bytes, *pair) for rank, pair in enumerate(peaks)]
+    lines = [printable(title), "", f"{'':<18}{'Predicted':>12}{'Measured':>12}{'Error':>9}"]
+    lines += [f"{name:<18}{show(ours):>12}{show(real):>12}{ours / real - 1:>+9.1%}" for name, show, ours, real in rows]
+    verdict = "match" if result["gradients_match"] else "DO NOT match"
+    lines += [
+        "",
+        f"Gradients {verdict} the unsplit model's: they differ by {result['gradient_difference']:.1e} at most.",
+    ]
+    lines += [f"Op measurements cover {result['measured_share']:.0%} of the predicted time.", *result["notes"]]
+    return "\n".join(lines)

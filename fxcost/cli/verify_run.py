@@ -1,0 +1,144 @@
+"""What `fxcost verify` runs: first in the parent, then on each rank."""
+
+import argparse
+import contextlib
+import functools
+import os
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from fxcost.api.analysis import analyze
+from fxcost.api.loading import load
+from fxcost.api.plan import Plan
+from fxcost.capture import trees
+from fxcost.capture.recording import record
+from fxcost.cli import options
+from fxcost.cli.models import Workload, load_model
+from fxcost.cli.plan import default_batch, make_plan
+from fxcost.costs.optimizers import as_optimizer
+from fxcost.errors import UsageError
+from fxcost.passes import MeasureHotOps
+from fxcost.runtime.batches import get_micro_batch
+from fxcost.runtime.losses import loss_of
+from fxcost.runtime.real_memory import peak_of
+
+
+class Outcome(NamedTuple):
+    step_time: float
+    peak: int
+    difference: float  # the largest, of any parameter, as a share of its gradient's norm
+    tolerance: float
+
+
+def mean_square(output: Any, target: None) -> torch.Tensor:
+    """The loss for a model that returns none."""
+    means = [each.float().square().mean() for each in trees.flatten(output).tensors if each.is_floating_point()]
+    return functools.reduce(torch.add, means)
+
+
+def prepare(args: argparse.Namespace, grid: list[tuple[int, int]], folder: str, measure: bool) -> Plan:
+    """Plan, and leave the plan in `folder`. The size of a micro-batch is settled before its ops are timed."""
+    costing = options.costing_options(args)
+    work = load_model(args, batch=default_batch(args, grid), real=True)
+    if not isinstance(work.model, torch.nn.Module):
+        raise UsageError(f"verify compares gradients by name, and {work.name} is no nn.Module. Wrap it in one.")
+    given = {} if loss_of(record(work.model, work.args, work.kwargs)) else {"loss_fn": mean_square}
+    plan = make_plan(args, grid, work, **given)
+    if measure and costing["measurements"] is not None:
+        part = get_micro_batch((work.args, work.kwargs), 0, plan._record.microbatch_size)
+        graph_module = analyze(work.model, *part, device=args.device, **costing, **given).graph_module
+        MeasureHotOps(args.device, measurements=costing["measurements"])(graph_module)
+        plan = make_plan(argparse.Namespace(**vars(args) | {"microbatches": plan.microbatches}), grid, work, **given)
+    plan.save(os.path.join(folder, "plan.json"))
+    return plan
+
+
+def one_rank(args: argparse.Namespace, folder: str, steps: int) -> Outcome:
+    warnings.simplefilter("ignore")  # the parent has shown them
+    plan: Any = load(os.path.join(folder, "plan.json"))
+    torch.manual_seed(0)
+    work = load_model(args, batch=plan._record.batch_size, real=True)
+    loss_fn = mean_square if plan._record.needs_loss_fn else None
+    expected = _unsplit_gradients(work, plan, loss_fn)
+    pipe = plan.pipeline(work.model, loss_fn=loss_fn)
+    device, own = pipe._device, dict(pipe.named_parameters())
+    with _no_draws(work.model):
+        pipe.step(work.args, work.kwargs)
+    norm = max((float(grad.float().norm()) for grad in expected.values()), default=0.0)
+    difference = 0.0
+    for name, parameter in own.items():
+        ours, theirs = (torch.zeros(()) if g is None else g.cpu().float() for g in (parameter.grad, expected.get(name)))
+        error = (ours - theirs).norm() / max(float(theirs.norm()), 1e-3 * norm, 1e-30)
+        difference = max(difference, float(error.nan_to_num(torch.inf)))
+    narrow = args.autocast or any(grad.dtype.itemsize < 4 for grad in expected.values())
+    del expected
+
+    optimizer = _optimizer(args.optimizer, list(own.values()))
+
+    def step() -> float:
+        for parameter in own.values():
+            parameter.grad = None
+        dist.barrier()
+        start = time.perf_counter()
+        pipe.step(work.args, work.kwargs)
+        if optimizer:
+            optimizer.step()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    seconds = statistics.median([step() for _ in range(steps + 1)][1:])
+    state = [*own.values(), *pipe.state_dict().values(), *trees.flatten((work.args, work.kwargs)).tensors]
+    state += trees.flatten(list(optimizer.state.values())).tensors if optimizer else []
+    for parameter in own.values():
+        parameter.grad = None
+    return Outcome(seconds, peak_of(step, state, device), difference, 1e-1 if narrow else 1e-3)
+
+
+def _unsplit_gradients(work: Workload, plan: Plan, loss_fn: Callable[..., Any] | None) -> dict[str, torch.Tensor]:
+    """On the whole batch, unless the model couples its samples: then on the same micro-batches."""
+    made, model = plan._record, work.model
+    size = made.microbatch_size if made.warnings else made.batch_size
+    dtype = made.autocast and getattr(torch, made.autocast)
+    with _no_draws(model):
+        for start in range(0, made.batch_size, size):
+            args, kwargs = get_micro_batch((work.args, work.kwargs), start, size)
+            with torch.autocast("cpu", dtype, enabled=bool(dtype)):
+                output = model(*args, **kwargs)
+                loss = loss_fn(output, None) if loss_fn else getattr(output, "loss", output)
+                loss = loss["loss"] if isinstance(loss, dict) else loss
+            (loss * size / made.batch_size).backward()
+    grads = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+    model.zero_grad()
+    return grads
+
+
+@contextlib.contextmanager
+def _no_draws(model: torch.nn.Module) -> Iterator[None]:
+    """Dropout would draw other masks in the two runs. Eval mode stops it; BatchNorm is left to train."""
+    modes = {module: module.training for module in model.modules()}
+    for module in modes:
+        module.training = module.training and hasattr(module, "track_running_stats")
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _optimizer(name: str, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer | None:
+    kind = as_optimizer(name)
+    makers: dict[str, Any] = {
+        "sgd": torch.optim.SGD,
+        "sgd-momentum": functools.partial(torch.optim.SGD, momentum=0.9),
+        "adam": torch.optim.Adam,
+        "adamw": torch.optim.AdamW,
+        "adafactor": torch.optim.Adafactor,
+    }
+    return makers[kind.name](parameters, lr=1e-6) if kind and parameters else None

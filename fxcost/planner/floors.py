@@ -1,0 +1,62 @@
+"""Bounds from the model's totals alone, so that the search can pass over a schedule without building it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fxcost.planner import chain as column
+from fxcost.planner.pricing import Cluster
+from fxcost.planner.recomputation import Recomputation
+from fxcost.planner.schedules import SPLIT_BACKWARD, V_SHAPED
+
+
+class Variant(NamedTuple):
+    schedule: str
+    stages_per_rank: int
+    microbatches: int
+
+
+def floor_of(
+    totals: np.ndarray, model: Recomputation, scale: float, cluster: Cluster, variant: Variant, recompute: str
+) -> tuple[float, float]:
+    """A step time that no partition is expected to beat, and the share of all memory that any would lack.
+
+    The time is that of even loads, with most of the bubble of equal stages. Activations are `scale` times `model`'s.
+    """
+    own, (name, stages_per_rank, count) = totals[list(cluster.kinds)], variant
+    ranks = len(own)
+    replayed, overflow = _least_replay(model, scale, cluster, variant, recompute)
+    forward = own[:, column.FORWARD]
+    whole = forward * (1 + replayed) + own[:, column.BACKWARD]
+    weight = own[:, column.WEIGHT] * (name in SPLIT_BACKWARD)
+    busy = 1 / (1 / np.maximum(count * whole + (count - 1) * own[:, column.ACCUMULATE], 1e-30)).sum()
+    idle = np.maximum(whole - 2 * weight, forward).min() * (ranks - 1) / ranks / stages_per_rank
+    # With about as few micro-batches as ranks, unequal stages can hide more of the bubble.
+    step = max(busy + 0.8 * count / (count + ranks) * idle, (whole - weight).min())
+    summing = min(pace for _, pace in cluster.reduction) * own[0, column.GRADS]
+    return float(step + (own[:, column.OPTIMIZER].min() + summing) / ranks), overflow
+
+
+def _least_replay(
+    model: Recomputation, scale: float, cluster: Cluster, variant: Variant, recompute: str
+) -> tuple[float, float]:
+    """The share of forward that must run again for the ranks together to fit, and the share that they lack even so."""
+    chain, ranks, (name, stages_per_rank, count) = model.chain, len(cluster.kinds), variant
+    state, grads = chain.totals[0, [column.STATE, column.GRADS]]
+    room = sum(cluster.limits) - ranks * cluster.resident - state
+    if grads > room:
+        return 0.0, float((grads - room) / sum(cluster.limits))
+    if name in ("gpipe", "looped-bfs"):
+        in_flight = float(count)
+    else:  # the mean over equal stages, less a margin for what unequal ones and large last ones save
+        lead = ranks if name in (*V_SHAPED, "interleaved") else ranks * (1 - 0.5 / stages_per_rank)
+        in_flight, room = 0.75 * min(lead, count) * (ranks - 1) / ranks, room - grads * (count > lead)
+    affordable = room / max(in_flight * scale, 1e-9)
+    if chain.kept[-1] <= affordable:
+        return 0.0, 0.0
+    rungs = [model.plain] if recompute == "none" else model.ladder
+    kept = np.minimum.accumulate([rung.kept[-1] for rung in rungs])
+    shares = [rung.time[0, -1] / (chain.totals[0, column.FORWARD] or 1.0) for rung in rungs]
+    # Half of what the top rung keeps is allowed for, since larger regions than its own can keep less.
+    lacking = (kept[-1] * (0.5 if len(rungs) > 1 else 1) - affordable) * in_flight * scale / sum(cluster.limits)
+    return float(np.interp(-affordable, -kept, shares)), float(max(lacking, 0))

@@ -1,0 +1,88 @@
+"""Running a function on several local processes that form one process group."""
+
+import contextlib
+import datetime
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import socket
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fxcost.errors import FxcostError
+
+
+def run_locally(
+    function: Callable[..., Any],
+    processes: int,
+    *args: Any,
+    backend: str = "gloo",
+    threads: int = 1,
+    timeout: float = 1800.0,
+    start_method: str = "spawn",
+) -> list[Any]:
+    """What `function(*args)` returns on each rank. The first failure is raised, and ends the others."""
+    context: Any = multiprocessing.get_context(start_method)
+    deadline, results, workers = time.monotonic() + timeout, {}, {}
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for rank in range(processes):
+                reader, writer = context.Pipe(duplex=False)
+                setup = rank, processes, backend, threads, timeout, os.path.join(folder, "store")
+                worker = context.Process(target=_work, args=(writer, setup, function, args), daemon=True)
+                worker.start()
+                workers[reader] = rank, worker
+                writer.close()
+            while waiting := [reader for reader, (rank, _) in workers.items() if rank not in results]:
+                ready = multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))
+                if not ready:
+                    raise FxcostError(f"The local processes did not finish in {timeout:.0f} s. Try a smaller model.")
+                for reader in ready:
+                    rank = workers[reader][0]
+                    results[rank] = _result(reader, rank)
+        finally:
+            for reader, (_, worker) in workers.items():
+                worker.join(5 if len(results) == processes else 0)
+                worker.kill()
+                worker.join()
+                reader.close()
+    return [results[rank] for rank in range(processes)]
+
+
+def _result(reader: Any, rank: int) -> Any:
+    try:
+        failure, result = pickle.loads(reader.recv_bytes())
+    except EOFError:
+        raise FxcostError(f"Rank {rank} died, perhaps for lack of memory. Try a smaller model or batch.") from None
+    if failure:
+        error = FxcostError(f"Rank {rank} stopped with {failure}")
+        error.add_note(result)
+        raise error
+    return result
+
+
+def _work(writer: Any, setup: tuple[Any, ...], function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    rank, processes, backend, threads, timeout, store = setup
+    try:
+        loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), None)
+        if loopback:
+            os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
+        os.environ["LOCAL_RANK"] = str(rank)
+        torch.set_num_threads(threads)
+        limit = datetime.timedelta(seconds=timeout)
+        dist.init_process_group(backend, f"file://{store}", limit, processes, rank)
+        writer.send_bytes(pickle.dumps((None, function(*args))))
+    except BaseException as error:
+        writer.send_bytes(pickle.dumps((f"{type(error).__name__}: {error}", traceback.format_exc())))
+        time.sleep(1)  # so that this failure is read before those that its exit causes
+        return
+    with contextlib.suppress(RuntimeError):  # a rank that leaves early can cut off what it has just sent
+        dist.barrier()
+        dist.destroy_process_group()

@@ -1,0 +1,122 @@
+"""Running a check on several processes, and comparing a pipeline with the unsplit model there."""
+
+import copy
+import multiprocessing
+import random
+import warnings
+
+import torch
+import torch.distributed as dist
+
+import fxcost
+from fxcost.planner.schedules import LOOPED, V_SHAPED
+from fxcost.runtime.launch import run_locally
+from tests import zoo
+
+# Processes fork from a server that has done the slow imports once.
+multiprocessing.set_forkserver_preload(["tests.runtime.preload"])
+
+
+def on_ranks(processes, function, *args, timeout=120, **options):
+    return run_locally(_quietly, processes, function, args, timeout=timeout, start_method="forkserver", **options)
+
+
+def _quietly(function, args):
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    return function(*args)
+
+
+def make_plan(model, args=(), kwargs=None, **options):
+    """For an H100, so that every run also has to find its cuts in another device's trace."""
+    if "ranks" not in options:
+        options["ranks"] = dist.get_world_size() // options.get("data_parallel", 1)
+    return fxcost.plan(model, args, kwargs, **{"device": "h100", "measurements": None} | options)
+
+
+def mse(output, target):
+    return torch.nn.functional.mse_loss(output, target)
+
+
+def example(name, batch=8, dropout=0.0):
+    """The model, its inputs, and the options that give it a loss. Language models ignore unequal numbers of labels."""
+    model, args, kwargs = zoo.build(name, batch, dropout)
+    if "labels" in kwargs:
+        kwargs["labels"][0, 3:], kwargs["labels"][-1, :5] = -100, -100
+        return model, args, kwargs, {}
+    generator = torch.Generator().manual_seed(1)
+    if name == "unet":
+        return model, args, kwargs, {"loss_fn": mse, "target": torch.randn(args[0].shape, generator=generator)}
+    target = torch.randint(10, (batch,), generator=generator)
+    return model, args, kwargs, {"loss_fn": torch.nn.CrossEntropyLoss(), "target": target}
+
+
+def unsplit(model, args=(), kwargs=None, loss_fn=None, target=None, parts=1, autocast=None):
+    """A copy of the model after one backward, and its loss. `parts` averages over that many micro-batches."""
+    model, batch, total = copy.deepcopy(model), (args if isinstance(args, tuple) else (args,), kwargs or {}, target), 0
+    size = fxcost.get_batch_size(batch) // parts
+    for part in range(parts):
+        args, kwargs, target = fxcost.get_micro_batch(batch, part * size, size) if parts > 1 else batch
+        with torch.autocast("cpu", autocast, enabled=autocast is not None):
+            output = model(*args, **kwargs)
+            loss = loss_fn(output, target) if loss_fn else getattr(output, "loss", output)
+        loss = (loss[0] / loss[1] if isinstance(loss, tuple) else loss) / parts
+        loss.backward()
+        total += loss.detach()
+    return model, total
+
+
+def assert_same_gradients(pipe, reference, times=1, tolerance=1e-4):
+    """Each is compared with the largest entry of its own, or with a thousandth of the model's where it vanishes."""
+    expected = dict(reference.named_parameters())
+    largest = max(float(p.grad.abs().max()) for p in expected.values() if p.grad is not None)
+    for name, parameter in pipe.named_parameters():
+        wanted = expected[name].grad
+        assert (parameter.grad is None) == (wanted is None), name
+        if wanted is not None:
+            error = float((parameter.grad - times * wanted).abs().max())
+            assert error <= times * tolerance * max(float(wanted.abs().max()), 1e-2 * largest), (name, error)
+    names = [None] * dist.get_world_size()
+    dist.all_gather_object(names, [name for name, _ in pipe.named_parameters()])
+    assert {name for own in names for name in own} == expected.keys()
+
+
+def random_cuts(model, args, kwargs, stages, seed, size):
+    """The names of ops at which stages can start, anywhere in the graph."""
+    from fxcost.capture.recording import record
+    from fxcost.capture.signatures import Backend
+    from fxcost.capture.tracing import graph_of
+    from fxcost.costs.backward import seeds_of
+    from fxcost.runtime.flow import Flow
+
+    tape = record(model, *fxcost.get_micro_batch((args, kwargs), 0, size), backend=Backend("cuda", (9, 0)))
+    graph_of(tape)
+    flow = Flow(tape, seeds_of(tape))
+    valid = [at for at in range(1, len(flow.ops)) if flow.valid[at] and flow.ops[at].name not in tape.modules]
+    return [flow.ops[at].name for at in sorted(random.Random(seed).sample(valid, stages - 1))]
+
+
+def check_case(name, schedule, seed=None, **options):
+    """Two accumulated steps of a zoo model against the unsplit one. With a `seed`, the cuts are random."""
+    model, args, kwargs, loss = example(name)
+    replicas = options.get("data_parallel", 1)
+    stages = dist.get_world_size() // replicas * (2 if schedule in LOOPED + V_SHAPED else 1)
+    split = "auto" if seed is None else random_cuts(model, args, kwargs, stages, seed, 2)
+    per_rank = stages * replicas // dist.get_world_size()
+    options |= {"schedule": schedule, "microbatches": 4 // replicas, "stages_per_rank": per_rank, "split": split}
+    plan = make_plan(model, args, kwargs, **loss, **options)
+    reference, expected = unsplit(model, args, kwargs, **loss, parts=4 if name == "resnet" else 1)
+    pipe = plan.pipeline(model)
+    for times in (1, 2):
+        torch.testing.assert_close(pipe.step(args, kwargs, target=loss.get("target")), expected, rtol=1e-5, atol=1e-6)
+        assert_same_gradients(pipe, reference, times)
+
+
+def check_cases(cases):
+    for name, schedule, seed, options in cases:
+        try:
+            check_case(name, schedule, seed, **options)
+        except Exception as error:
+            error.add_note(f"in {name}, {schedule}, seed {seed}, {options}")
+            raise
+    return len(cases)
