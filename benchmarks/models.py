@@ -63,12 +63,30 @@ def transformer(head: str, kind: str) -> Example:
 
 
 def timm_families() -> Iterator[str]:
-    """Of each module's models, that with the fewest parameters among the few whose names suggest a small one."""
+    """Of each module's models, that with the fewest parameters among the two whose names suggest a small one."""
     import timm
 
     import fxcost
 
-    hints = ("atto", "femto", "pico", "nano", "xxs", "tiny", "_ti", "xs", "small", "_s", "18", "050", "_0", "b0", "_t")
+    hints = (
+        "test",
+        "atto",
+        "femto",
+        "pico",
+        "nano",
+        "xxs",
+        "tiny",
+        "_ti",
+        "xs",
+        "small",
+        "_s",
+        "18",
+        "128",
+        "050",
+        "_0",
+        "b0",
+        "_t",
+    )
 
     def parameters(name: str) -> int:
         with fxcost.MetaTensorMode():
@@ -79,7 +97,7 @@ def timm_families() -> Iterator[str]:
         names = timm.list_models(module=family)
         ranked = sorted(names, key=lambda name: next((at for at, hint in enumerate(hints) if hint in name), 99))
         if ranked:
-            yield min(ranked[:3], key=parameters)
+            yield min(ranked[:2], key=parameters)
 
 
 def timm_model(name: str) -> Example:

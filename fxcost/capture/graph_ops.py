@@ -113,17 +113,25 @@ def flex_attention(*args: Any) -> Any:
     return torch.compile(lambda *inner: operator(*inner), backend="eager")(*args[:7])
 
 
-def checkpointed(body: Callable[..., Any], reentrant: bool, written: Sequence[int], *args: Any) -> Any:
-    """`body` under `checkpoint`. The recomputation writes to copies of the arguments at `written`."""
-    before = {index: args[index].clone() for index in written}
-    runs = 0
+def checkpointed(
+    body: Callable[..., Any], reentrant: bool, unsaved: Sequence[int], copied: Sequence[int], *args: Any
+) -> Any:
+    """`body` under `checkpoint`, which would refuse a later write to the arguments at `unsaved` if it saw them.
 
-    def once(*inner: Any) -> Any:
-        nonlocal runs
-        runs += 1
-        return body(*(before[at].clone() if runs > 1 and at in before else arg for at, arg in enumerate(inner)))
+    For those at `copied`, the recomputation gets copies from before the first run, so they are written once.
+    """
+    own = {at: args[at] for at in unsaved}
+    before = {at: args[at].clone() for at in copied}
 
-    return checkpoint(once, *args, use_reentrant=reentrant)
+    def run(*saved: Any) -> Any:
+        given = [
+            own.get(at, arg) if at not in before or at in own else before[at].clone() for at, arg in enumerate(saved)
+        ]
+        for at in before:
+            own.pop(at, None)
+        return body(*given)
+
+    return checkpoint(run, *(None if at in own else arg for at, arg in enumerate(args)), use_reentrant=reentrant)
 
 
 class Target:

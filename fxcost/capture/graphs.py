@@ -175,14 +175,16 @@ class GraphBuilder:
         body.emit(steps, outputs)
         name = f"_region{len(self.root._modules)}"
         self.root._modules[name] = body.finish(tuple(map(trees.Slot, range(len(outputs)))), outputs, "Region")
-        changed = {value.storage for step in steps for value in step.writes} if region.writes_once else ()
-        written = tuple(index for index, value in enumerate(inputs) if value.storage in changed)
+        changed = {value.storage for step in steps for value in step.writes}
+        written = tuple(at for at, value in enumerate(inputs) if value.storage in changed)
+        unsaved = tuple(at for at, value in enumerate(inputs) if at in written or value.storage.kind == "buffer")
+        options = (unsaved, written if region.writes_once else ())
         nodes = [self.node(value) for value in inputs]
         self._meta = _provenance(_common_scope(steps), steps[0].source)
         # A reentrant checkpoint none of whose inputs needs a gradient would drop those of its parameters.
         reentrant = region.reentrant and any(value.requires_grad for value in inputs)
         node = self._call(
-            graph_ops.checkpointed, (self.graph.create_node("get_attr", name), reentrant, written, *nodes)
+            graph_ops.checkpointed, (self.graph.create_node("get_attr", name), reentrant, *options, *nodes)
         )
         self._multiple[node.name] = tuple(outputs)
         self.names |= {step: f"{node.name}.{inner}" for step, inner in body.names.items()}

@@ -12,6 +12,8 @@ from fxcost.capture.specs import OpCall, TensorSpec
 
 aten = torch.ops.aten
 _QUANTISED = {torch.quint8, torch.qint8, torch.qint32}
+_DATA_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_MOST_REAL_BYTES = 2**30
 _BATCH_NORMS = {"aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"}
 
 
@@ -50,30 +52,40 @@ def infer(op: Any, args: tuple[Any, ...], kwargs: tuple[Any, ...], kind: str, _p
     specs = rule(call, kind) if rule else pointwise_layout(call)
     if specs is not None:
         return describe(call, _convert(specs, TensorSpec, lambda spec: Output(spec, spec.span)))
-    # Quantised ops have no meta kernels. Their shapes depend on no values, so they run on made-up data.
+    # Quantised ops have no meta kernels, nor have a few others. Their shapes depend on no values.
     quantised = op.namespace == "quantized" or op.__name__.startswith("quantize_per")
-    device = torch.device("cpu" if quantised or any(spec.dtype in _QUANTISED for spec in call.inputs) else "meta")
+    if quantised or any(spec.dtype in _QUANTISED for spec in call.inputs):
+        return _run_on_blanks(call, "cpu")
+    try:
+        return _run_on_blanks(call, "meta")
+    except Exception as error:
+        if op is aten.index.Tensor:
+            depends_on_data = any(spec.dtype in (torch.bool, torch.uint8) for spec in call.inputs[1:])
+        else:
+            depends_on_data = op.namespace != "aten" or not _DATA_TAGS.isdisjoint(op.tags)
+        if not depends_on_data and not _no_kernel(error):
+            raise
+        if depends_on_data or not op.overloadpacket.__name__.endswith("_backward"):
+            raise NeedsValues(str(op)) from error
+    return _run_on_blanks(call, "cpu")
+
+
+def _run_on_blanks(call: OpCall, device: str) -> Inferred:
     inputs: list[torch.Tensor] = []
 
     def blank(spec: TensorSpec) -> torch.Tensor:
-        if spec.dtype in _QUANTISED:
-            inputs.append(torch.quantize_per_tensor(torch.zeros(spec.shape), 1.0, 0, spec.dtype))
-        elif device.type == "cpu":
-            inputs.append(torch.ones(spec.shape, dtype=spec.dtype))
-        else:
+        if device == "meta":
             inputs.append(torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=device))
+        elif spec.dtype in _QUANTISED:
+            inputs.append(torch.quantize_per_tensor(torch.zeros(spec.shape), 1.0, 0, spec.dtype))
+        else:
+            inputs.append(torch.full(spec.shape, spec.dtype.is_floating_point, dtype=spec.dtype))
         return inputs[-1]
 
-    try:
-        blank_args, blank_kwargs = with_tensors(call, blank, device)
-        result = op(*blank_args, **blank_kwargs)
-    except Exception as error:
-        tagged = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags)
-        masks = any(spec.dtype in (torch.bool, torch.uint8) for spec in call.inputs[1:])
-        if masks if op is aten.index.Tensor else tagged or op.namespace != "aten" or _no_kernel(error):
-            raise NeedsValues(str(op)) from error
-        raise
-    return describe(call, outputs_of(result, inputs))
+    if device == "cpu" and sum(spec.nbytes for spec in call.inputs) > _MOST_REAL_BYTES:
+        raise NeedsValues(f"{call.op} has no shape function, and is too large to try")
+    args, kwargs = with_tensors(call, blank, torch.device(device))
+    return describe(call, outputs_of(call.op(*args, **kwargs), inputs))
 
 
 def _no_kernel(error: Exception) -> bool:

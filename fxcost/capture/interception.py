@@ -129,6 +129,8 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.__deepcopy__: lambda recorder, func, tensor, memo: recorder.call(
         Tensor.clone, (recorder.call(Tensor.detach, (tensor,), {}),), {}
     ),
+    # TransformerEncoder asks this for its nested-tensor path. The padded one is right for any mask.
+    torch._nested_tensor_from_mask_left_aligned: lambda *_: False,
     Tensor.retain_grad: lambda *_: None,
     torch._cudnn_rnn_flatten_weight: lambda *_: None,
 }

@@ -93,7 +93,7 @@ class Inventory:
     def reassigned_buffers(self) -> Iterator[tuple[Value, Handle]]:
         """Buffers that forward replaced with a tensor of the same shape that it computed."""
         for module, name, value in self._buffers:
-            now = module._buffers.get(name)
+            now = module._buffers[name] if name in module._buffers else None  # noqa: SIM401  (a script module's has no `get`)
             if type(now) is Handle and now._value.varies and now._value.spec.shape == value.spec.shape:
                 yield value, now
 

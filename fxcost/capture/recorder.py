@@ -118,9 +118,13 @@ class Recorder:
 
     def read(self, func: Callable[..., Any], tensor: torch.Tensor) -> Any:
         """`func` of the tensor's real data, guarded."""
-        data = self.data(tensor, op_label(func))
-        with self.aside():
-            result = func(data)
+        producer = self.peek(tensor).producer
+        if func is torch.Tensor.__bool__ and producer and producer.op == "_is_all_true":
+            result = True  # how torch checks arguments: the guard makes the check when the graph runs
+        else:
+            data = self.data(tensor, op_label(func))
+            with self.aside():
+                result = func(data)
         self._guard(func, result, (tensor,), {})
         return result
 

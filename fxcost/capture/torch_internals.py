@@ -158,6 +158,10 @@ def meta_view(storage: torch.UntypedStorage, offset: int, shape: Any, stride: An
     return empty.set_(storage, offset, shape, stride)
 
 
+def cuda_autocasts(name: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, "AutocastCUDA")
+
+
 def autocast_depth() -> int:
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()

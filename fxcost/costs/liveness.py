@@ -237,10 +237,11 @@ class Liveness:
         casts: dict[Storage, Live] = {}
         clock = steps[0].index if steps else 0
         for step in steps:
-            while clock < step.index:
-                clock += 1
-                for item in due.pop(clock, ()):
+            # A stage's steps can skip some of the tape's.
+            for end in [end for end in due if end <= step.index] if step.index > clock + 1 else (step.index,):
+                for item in due.pop(end, ()):
                     self._let_go(item) if isinstance(item, Step) else ledger.release(item)
+            clock = step.index
             while casts and not step.sets_autocast:
                 ledger.release(casts.popitem()[1])
             inner = self._regions_of(step)[depth:]

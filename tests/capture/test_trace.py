@@ -217,6 +217,14 @@ def test_parametrisations_hooks_and_batch_norm():
     assert_faithful(model, (torch.randn(4, 8),))
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_batch_norm_in_a_checkpoint_updates_as_often_as_it_does_eagerly(reentrant):
+    model = Around(lambda m, x: m.norm(checkpoint(lambda y: m.norm(m.b(y)).relu(), m.a(x), use_reentrant=reentrant)))
+    model.norm = nn.BatchNorm1d(8)
+    assert_faithful(model, (torch.randn(4, 8),))
+    assert model.norm.num_batches_tracked == 6
+
+
 def test_backward_hooks_are_warned_of():
     model = nn.Linear(8, 8)
     model.register_full_backward_hook(lambda *_: None)

@@ -102,8 +102,10 @@ def test_regions_in_a_compiled_graph():
         )
 
     x = torch.randn(4, 16)
-    report = fxcost.analyze(*compiled(model, (x,)))
-    assert (report.forward.macs, report.backward.macs + report.recompute.macs) == oracle.real_macs(model, (x,))
+    graph, args = compiled(model, (x,))
+    report = fxcost.analyze(graph, args)
+    assert (report.forward.macs, report.backward.macs + report.recompute.macs) == oracle.real_macs(graph, args)
+    assert (report.forward.macs, report.backward.macs) == (3 * 1024, 3 * 1024)
 
 
 @pytest.mark.parametrize("front_end", ["fxcost", "symbolic"])

@@ -5,10 +5,10 @@ import torch
 from fxcost.capture.specs import OpCall
 from fxcost.capture.torch_internals import op_name
 from fxcost.costs.registry import RULES
-from fxcost.costs.rules import attention, contractions, movement, pointwise, recurrent, reductions, spatial
+from fxcost.costs.rules import attention, contractions, movement, pointwise, recurrent, reductions, solvers, spatial
 from fxcost.costs.work import FREE, Work
 
-__all__ = ["attention", "contractions", "count", "movement", "recurrent", "reductions", "spatial"]
+__all__ = ["attention", "contractions", "count", "movement", "recurrent", "reductions", "solvers", "spatial"]
 
 
 def count(call: OpCall) -> Work | None:

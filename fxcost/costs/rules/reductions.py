@@ -15,7 +15,7 @@ _PER_ELEMENT = {
     2: "aminmax linalg_vector_norm norm allclose linalg__powsum",
     3: "var std var_mean std_mean mse_loss renorm dist",
     4: """logsumexp logcumsumexp _softmax_backward_data _log_softmax_backward_data smooth_l1_loss huber_loss
-        soft_margin_loss multi_margin_loss _fused_rms_norm""",
+        soft_margin_loss multi_margin_loss multilabel_margin_loss_forward _fused_rms_norm""",
     5: "_softmax _log_softmax _safe_softmax _masked_softmax binary_cross_entropy binary_cross_entropy_with_logits",
     8: "_fused_rms_norm_backward _weight_norm_interface_backward",
 }
@@ -61,7 +61,7 @@ def picked_loss(call: OpCall) -> Work:
 
 
 @rule("mse_loss_backward smooth_l1_loss_backward huber_loss_backward soft_margin_loss_backward")
-@rule("binary_cross_entropy_backward multi_margin_loss_backward")
+@rule("binary_cross_entropy_backward multi_margin_loss_backward multilabel_margin_loss_backward")
 def loss_backward(call: OpCall) -> Work:
     return Work(0, 3 * call.results[0].numel)
 
@@ -102,9 +102,10 @@ def distances(call: OpCall) -> Work:
     return Work(0, 3 * (call.arg("cdist") or call.results[0]).numel * call.arg("x1").shape[-1])
 
 
-@rule("linalg_solve_triangular")
-def triangular_solve(call: OpCall) -> Work:
-    return Work(0, call.results[0].numel * call.args[0].shape[-1])
+@rule("_pdist_forward _pdist_backward")
+def distances_within(call: OpCall) -> Work:
+    rows, width = call.arg("self").shape
+    return Work(0, 3 * math.comb(rows, 2) * width)
 
 
 def _log2(size: int) -> float:
