@@ -59,7 +59,8 @@ def matmul_load(call: OpCall, macs: int, device: Device) -> Load:
     dtype = max(operands, key=stored_bytes).dtype if operands else torch.float32
     seconds = _tiled_seconds(math.prod(batch), m, n, k, matmul_precision(dtype, device), device)
     arithmetic = {"matmul": seconds}
-    pitches = [max(spec.stride[-2:]) for spec in (*operands, *call.results) if min((*spec.shape[-2:], 2)) > 1]
+    matrices = [spec for spec in (*operands, *call.results) if len(spec.shape) > 1 and min(spec.shape[-2:]) > 1]
+    pitches = [max(spec.stride[-2:]) for spec in matrices]
     if dtype.itemsize < 4 and any(pitch * dtype.itemsize % 16 for pitch in pitches if pitch > 1):
         arithmetic["unaligned"] = seconds
     return Load(arithmetic, {"matmul_memory": traffic / device.bandwidth}, traffic)

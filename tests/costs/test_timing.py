@@ -4,9 +4,11 @@ import math
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+import fxcost
 from fxcost.capture.specs import OpCall, TensorSpec
 from fxcost.costs.timing import factors_of, load_time, op_load, op_time, optimizer_time
 from fxcost.costs.timing_fit import Sample, Samples
@@ -84,6 +86,40 @@ def test_fp32_follows_the_precision_setting():
         assert signature_of(case[0], H100) != exact[1]
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+def ones(*shape):
+    return torch.ones(shape, requires_grad=True)
+
+
+ODD_CALLS = {
+    "dot": (torch.dot, ones(5), ones(5)),
+    "matrix-vector": (torch.mv, ones(3, 5), ones(5)),
+    "no depth": (lambda a, b: a @ b + 1, ones(3, 0), ones(0, 4)),
+    "no columns": (lambda a, b: a @ b, ones(3, 2), ones(2, 0)),
+    "scalars": (lambda x: (x**x).sort()[0].softmax(0).cumsum(0) + 2**x, ones()),
+    "bilinear": (F.bilinear, ones(2, 3), ones(2, 4), ones(5, 3, 4)),
+    "unbatched": (F.conv1d, ones(3, 8), ones(4, 3, 2), ones(4)),
+    "transposed": (lambda x, w: F.conv_transpose3d(x, w, groups=2), ones(1, 4, 3, 3, 3), ones(4, 1, 2, 2, 2)),
+    "pooling": (lambda x: (F.max_pool2d(x, [2]), F.avg_pool3d(x, 2), F.max_pool1d(x[0], 2)), ones(2, 2, 4, 4)),
+    "resampling": (lambda x: (F.interpolate(x, 7, mode="bicubic"), F.adaptive_avg_pool2d(x, 3)), ones(1, 2, 4, 4)),
+    "cross attention": (
+        lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True),
+        ones(1, 2, 600, 8),
+        ones(1, 2, 3, 8),
+    ),
+    "cell": (torch.nn.GRUCell(3, 4), ones(3)),
+    "spectrum": (lambda x: torch.fft.rfft(x).abs(), ones(2, 8)),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", "h100"])
+@pytest.mark.parametrize("name", ODD_CALLS)
+def test_odd_shapes_take_a_short_finite_time(name, device):
+    function, *args = ODD_CALLS[name]
+    report = fxcost.analyze(function, tuple(args), device=device, measurements=None)
+    assert 0 < report.forward.time < 0.01
+    assert 0 < report.backward.time < 0.01
 
 
 def test_a_causal_mask_halves_long_attention():
