@@ -85,7 +85,7 @@ class CostedFlow:
     def homes(self) -> dict[Value, tuple[int, ...]]:
         """The ops that read each parameter and buffer. One that none reads stays with the one listed before it."""
         homes: dict[Value, tuple[int, ...]] = {}
-        before = (0,)
+        before: tuple[int, ...] = (0,)
         for value in dict.fromkeys(self.tape.state.values()):
             users = self.flow.state_users.get(id(value.tensor))
             homes[value] = before = tuple(sorted(users)) if users else before[:1]
@@ -114,7 +114,8 @@ class CostedFlow:
     @functools.cached_property
     def _uses(self) -> tuple[list[Value], np.ndarray, np.ndarray]:
         pairs = [(index, user) for index, users in enumerate(self.homes.values()) for user in users]
-        return list(self.homes), *np.array(pairs, np.int64).reshape(-1, 2).T
+        owners, users = np.array(pairs, np.int64).reshape(-1, 2).T
+        return list(self.homes), owners, users
 
     def _chain(self, seconds: np.ndarray) -> Chain:
         flow, count = self.flow, len(self.flow.ops)
@@ -267,7 +268,10 @@ class CostedFlow:
             half.grads - half.late_grads,
             half.late_grads,
             whole.forward_peak + extra,
-            *(peak + backward for peak in (*whole.backward_peaks, *half.backward_peaks)),
+            whole.backward_peaks.first + backward,
+            whole.backward_peaks.later + backward,
+            half.backward_peaks.first + backward,
+            half.backward_peaks.later + backward,
             *weight_peaks,
         )
 

@@ -133,8 +133,9 @@ def _too_large(nearest: Layout, choices: Choices, enough: int | None) -> PlanErr
     remedies += ["recomputation"] * (choices.recompute == "none") + ["more micro-batches"] * bool(choices.microbatches)
     ranks = f"The fewest that would fit is {enough} ranks. Or try" if enough else "No number of ranks would fit. Try"
     return PlanError(
-        f"No plan fits in memory. In the nearest, rank {rank} of {len(limits)} needs {format_bytes(nearest.peaks[rank])} "
-        f"and has {format_bytes(limits[rank])}: {format_bytes(nearest.shortfall)} short. {ranks} {', '.join(remedies)}."
+        f"No plan fits in memory. In the nearest, rank {rank} of {len(limits)} "
+        f"needs {format_bytes(nearest.peaks[rank])} and has {format_bytes(limits[rank])}: "
+        f"{format_bytes(nearest.shortfall)} short. {ranks} {', '.join(remedies)}."
     )
 
 

@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
 def _text(title: str, result: dict[str, Any]) -> str:
     from fxcost.render.text import printable
 
-    rows = [("Step time", format_seconds, *result["step_time"].values())]
+    rows: list[Any] = [("Step time", format_seconds, *result["step_time"].values())]
     peaks = zip(*result["peak_memory"].values(), strict=True)
     rows += [(f"Peak of rank {rank}", format_bytes, *pair) for rank, pair in enumerate(peaks)]
     lines = [printable(title), "", f"{'':<18}{'Predicted':>12}{'Measured':>12}{'Error':>9}"]

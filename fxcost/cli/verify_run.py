@@ -48,11 +48,13 @@ def prepare(args: argparse.Namespace, grid: list[tuple[int, int]], folder: str, 
     work = load_model(args, batch=default_batch(args, grid), real=True)
     if not isinstance(work.model, torch.nn.Module):
         raise UsageError(f"verify compares gradients by name, and {work.name} is no nn.Module. Wrap it in one.")
-    given = {} if loss_of(record(work.model, work.args, work.kwargs)) else {"loss_fn": mean_square}
+    given: dict[str, Any] = {} if loss_of(record(work.model, work.args, work.kwargs)) else {"loss_fn": mean_square}
     plan = make_plan(args, grid, work, **given)
     if measure and costing["measurements"] is not None:
-        part = get_micro_batch((work.args, work.kwargs), 0, plan._record.microbatch_size)
-        graph_module = analyze(work.model, *part, device=args.device, **costing, **given).graph_module
+        own_args, own_kwargs = get_micro_batch((work.args, work.kwargs), 0, plan._record.microbatch_size)
+        graph_module: Any = analyze(
+            work.model, own_args, own_kwargs, device=args.device, **costing, **given
+        ).graph_module
         MeasureHotOps(args.device, measurements=costing["measurements"])(graph_module)
         plan = make_plan(argparse.Namespace(**vars(args) | {"microbatches": plan.microbatches}), grid, work, **given)
     plan.save(os.path.join(folder, "plan.json"))
@@ -105,7 +107,7 @@ def _unsplit_gradients(work: Workload, plan: Plan, loss_fn: Callable[..., Any] |
     """On the whole batch, unless the model couples its samples: then on the same micro-batches."""
     made, model = plan._record, work.model
     size = made.microbatch_size if made.warnings else made.batch_size
-    dtype = made.autocast and getattr(torch, made.autocast)
+    dtype = getattr(torch, made.autocast) if made.autocast else None
     with _no_draws(model):
         for start in range(0, made.batch_size, size):
             args, kwargs = get_micro_batch((work.args, work.kwargs), start, size)

@@ -124,7 +124,17 @@ class _Rank:
         if best == len(choices):
             exact[leanest] = self.peak(choices[leanest])
             best = min(exact, key=exact.__getitem__)
-        return choices[best]
+        return self._trimmed(choices[best]) if checks > MOST_CHECKS and exact[best] <= self.limit else choices[best]
+
+    def _trimmed(self, choice: Choice) -> Choice:
+        """Without the regions that it fits without, the latest first. In a small stage each one counts."""
+        for at, stage in reversed(list(enumerate(self.stages))):
+            for region in reversed(choice[at].regions):
+                rest = tuple(each for each in choice[at].regions if each != region)
+                time = self.pricing.recomputation.time(rest, self.pricing.kinds[stage])
+                lighter = (*choice[:at], choice[at]._replace(time=time, regions=rest), *choice[at + 1 :])
+                choice = lighter if self.peak(lighter) <= self.limit else choice
+        return choice
 
     def _choices(self) -> list[Choice]:
         """By rising time and falling memory."""

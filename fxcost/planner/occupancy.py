@@ -3,33 +3,35 @@
 The multiples depend on the schedule alone, so one matrix product prices any number of partitions.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fxcost.planner.events import Events
 from fxcost.planner.schedules import B, F, I, W
 
+Size = Any  # bytes, or an array of them
+
 
 class StageMemory(NamedTuple):
-    """One stage's bytes for one micro-batch, beyond weights and optimizer state. Each may be an array."""
+    """One stage's bytes for one micro-batch, beyond weights and optimizer state."""
 
-    held: float  # from forward to backward, its inputs and outputs included
-    deferred: float  # from the input half of backward to the weight half
-    received: float  # the buffer for its inputs
-    output_grads: float  # the buffer for the gradients that it receives
-    input_grads: float  # the gradients that it sends
-    early_grads: float  # of the parameters whose gradient the input half forms
-    late_grads: float  # of the other parameters
+    held: Size  # from forward to backward, its inputs and outputs included
+    deferred: Size  # from the input half of backward to the weight half
+    received: Size  # the buffer for its inputs
+    output_grads: Size  # the buffer for the gradients that it receives
+    input_grads: Size  # the gradients that it sends
+    early_grads: Size  # of the parameters whose gradient the input half forms
+    late_grads: Size  # of the other parameters
     # The peak of each kind of action, with all that the micro-batch holds. A stage's first backward
     # allocates its parameters' gradients, and counts them; a later one adds to them, and does not.
-    forward: float
-    first_backward: float
-    backward: float
-    first_input: float
-    input: float
-    first_weight: float
-    weight: float
+    forward: Size
+    first_backward: Size
+    backward: Size
+    first_input: Size
+    input: Size
+    first_weight: Size
+    weight: Size
 
 
 SIZES = len(StageMemory._fields)

@@ -149,7 +149,7 @@ class Pricing:
         over, replay = self.climb(at)
         time = self.step_times(prices, replay)
         overflow = np.maximum(over / limits[rank], 0).max(axis=0)
-        return Estimate(time, replay.any(axis=0), overflow, time * self.smoothing(cuts) * (1 + OVERFLOW * overflow))
+        return Estimate(time, replay.sum(axis=0) > 0, overflow, time * self.smoothing(cuts) * (1 + OVERFLOW * overflow))
 
     def climb(self, at: Callable[[Rung], tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
         """The (excess, time) at the point of the ladder where the excess that `at` gives is gone, or least."""

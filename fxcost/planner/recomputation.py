@@ -7,7 +7,7 @@ ladder of prices gives sets from nearly free to thorough, and splicing neighbour
 
 import itertools
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -166,7 +166,7 @@ class Recomputation:
         ceilings = np.repeat([*[np.inf] * len(sizes), *peaks], len(PRICES))[:, None] + chain.kept[start]
         heights = self.plain.peak(firsts, np.broadcast_to(ends, firsts.shape))
         gain, freed = np.zeros((2, len(prices), stop - start + 1))
-        length = np.zeros(gain.shape, np.int64)
+        length: Any = np.zeros(gain.shape, np.int64)
         for at in range(stop - start):
             gain[:, at + 1], freed[:, at + 1] = gain[:, at], freed[:, at]
             if len(tried := np.flatnonzero(allowed[at])):

@@ -89,7 +89,8 @@ def load(
         torch.set_rng_state(entries[_RANDOM])
     own = _by_parameter(entries)
     resumed = optimizer.state_dict()
-    groups = [(number, group) for group in resumed["param_groups"] for number in group["params"]]
+    sizes = [parameter.numel() for group in optimizer.param_groups for parameter in group["params"]]
+    groups = [(number, group) for group in resumed["param_groups"] for number in group["params"] if sizes[number]]
     resumed["state"] = {}
     for (name, _, _), (number, group) in zip(_optimized(optimizer, held), groups, strict=True):
         plain = json.loads(bytes(own[name].pop(_SETTINGS).tolist()))
@@ -141,6 +142,8 @@ def _optimized(optimizer: Any, held: Sequence[Held]) -> Iterator[tuple[str, torc
     names = {id(each.tensor): each.names[0] for each in held}
     for group in optimizer.param_groups if optimizer is not None else ():
         for parameter in group["params"]:
+            if not parameter.numel():
+                continue
             if id(parameter) not in names:
                 raise UsageError("The optimizer has a parameter of another rank. Build it from pipe.parameters().")
             yield names[id(parameter)], parameter, group

@@ -4,7 +4,6 @@ Steps that nothing needs are left out. Cheap steps that follow from inputs, buff
 such as masks and rotary tables, have no position: each stage that needs one makes it again.
 """
 
-import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
@@ -207,7 +206,7 @@ def _needed(tape: Tape, results: Sequence[Value]) -> list[Step]:
     def has_effect(step: Step) -> bool:
         return step.is_guard or not step.outputs or any(value.storage.kind in STATE_KINDS for value in step.writes)
 
-    return ancestors(itertools.chain(filter(has_effect, tape.steps), (value.producer for value in results)))
+    return ancestors([*(step for step in tape.steps if has_effect(step)), *(value.producer for value in results)])
 
 
 def _is_heavy(step: Step) -> bool:

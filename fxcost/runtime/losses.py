@@ -137,7 +137,9 @@ def _stated_count(tape: Tape) -> Any:
     if not isinstance(pair, tuple | list):
         return None
     count = trees.fill(pair, tape.outputs)[1] if len(pair) == 2 else None
-    if not (count.spec.numel == 1 if isinstance(count, Value) else isinstance(count, numbers.Real) and count > 0):
+    if not (
+        count.spec.numel == 1 if isinstance(count, Value) else isinstance(count, numbers.Real) and float(count) > 0
+    ):
         raise UsageError("loss_fn must return a scalar, or a pair (sum, count) whose count is one number above 0.")
     return count
 

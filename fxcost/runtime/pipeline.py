@@ -36,13 +36,14 @@ class Pipeline:
         self._retracer, self._loss_fn, self._device = retracer, loss_fn, _device(model)
         self._programs: dict[Any, Program] = {}
         self._draws = False
+        self._nothing = torch.nn.Parameter(torch.empty(0, device=self._device))
         ranks, replicas = len(plan.ranks), plan.data_parallel
 
         def check() -> dict[str, torch.Tensor]:
             if dist.get_world_size() != ranks * replicas:
                 raise PlanError(
-                    f"The plan is for {ranks * replicas} processes ({ranks} ranks × {replicas} replicas), and the world "
-                    f"size is {dist.get_world_size()}. Start that many, or plan again."
+                    f"The plan is for {ranks * replicas} processes ({ranks} ranks × {replicas} replicas), "
+                    f"and the world size is {dist.get_world_size()}. Start that many, or plan again."
                 )
             if not (callable(loss_fn) or (loss_fn is None and not plan.needs_loss_fn)):
                 raise UsageError("A saved plan holds no code. Pass the function that it was made with as `loss_fn`.")
@@ -140,7 +141,8 @@ class Pipeline:
         return ((each.names[0], each.tensor) for each in self._held if isinstance(each.tensor, torch.nn.Parameter))
 
     def parameters(self) -> Iterator[torch.nn.Parameter]:
-        return (parameter for _, parameter in self.named_parameters())
+        """On a rank that has none there is one without elements, since torch's optimizers refuse an empty list."""
+        return iter([parameter for _, parameter in self.named_parameters()] or [self._nothing])
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """This rank's entries of the model's state dict."""

@@ -48,7 +48,7 @@ def check_model(record: PlanRecord, state: Mapping[str, torch.Tensor]) -> None:
         )
 
 
-def place(ops: Sequence[tuple[str, str]], planned: Sequence[Sketch] | Sequence[StageRecord], flow: Flow) -> Placement:
+def place(ops: Sequence[tuple[str, str]], planned: Sequence[Sketch | StageRecord], flow: Flow) -> Placement:
     """`ops` has the module and the function of each op that was planned."""
     count, steps = len(flow.ops), flow.tape.steps
     keys = _keys((step.module, step.op) for step in steps)
@@ -65,8 +65,8 @@ def place(ops: Sequence[tuple[str, str]], planned: Sequence[Sketch] | Sequence[S
             if value is not None and (value.storage.kind == "param" or value.storage in flow.written):
                 homes.setdefault(id(value.tensor), set()).add(index)
     earliest, latest = np.zeros(len(planned) + 1, int), np.full(len(planned) + 1, count)
-    for key, stages in homes.items():
-        if users := flow.state_users.get(key):
+    for tensor, stages in homes.items():
+        if users := flow.state_users.get(tensor):
             earliest[max(stages) + 1] = max(earliest[max(stages) + 1], max(users) + 1)
             latest[min(stages)] = min(latest[min(stages)], min(users))
     earliest, latest = np.maximum.accumulate(earliest), np.minimum.accumulate(latest[::-1])[::-1]
@@ -80,7 +80,7 @@ def place(ops: Sequence[tuple[str, str]], planned: Sequence[Sketch] | Sequence[S
     cuts.append(count)
     for name, value in flow.tape.state.items():
         if stages := homes.get(id(value.tensor), set()):
-            users = flow.state_users.get(id(value.tensor), ())
+            users = flow.state_users.get(id(value.tensor), set())
             used = np.searchsorted(cuts[1:-1], list(users), side="right")
             if {planned[at].rank for at in used} - {planned[at].rank for at in stages}:
                 raise _moved(f"{name} is read on a rank that does not hold it")

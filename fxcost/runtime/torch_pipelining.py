@@ -139,7 +139,8 @@ class Schedule:
         self._stages, self._microbatches = stages, events.microbatches
         loss = (lambda outputs, _: outputs[0]) if backward else None
         self._runtime = _PipelineScheduleRuntime(list(stages), events.microbatches, loss_fn=loss, scale_grads=False)
-        for holder in (self._runtime, *stages):
+        holders: list[Any] = [self._runtime, *stages]
+        for holder in holders:
             holder.stage_index_to_group_rank = dict(enumerate(events.placement.tolist()))
         program = [step for step in events.program(rank) if backward or step[1].endswith("F")]
         actions: Any = [_Action.from_str(f"{stage}{verb}{microbatch}") for stage, verb, microbatch in program]

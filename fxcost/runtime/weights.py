@@ -80,19 +80,18 @@ def _initialise(model: torch.nn.Module, initialise: Callable[..., Any], device: 
     """As `model.apply` does. Each module has its own seed, so the weights do not depend on the plan."""
     modules: list[torch.nn.Module] = []
     model.apply(modules.append)
-    before = [(module, dict(module._parameters), dict(module._buffers)) for module in modules]
+    tables: list[Any] = [table for module in modules for table in (module._parameters, module._buffers)]
+    before = [(now, name, tensor) for now in tables for name, tensor in now.items() if tensor is not None]
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
         for number, module in enumerate(modules):
             if any(not tensor.is_meta for tensor in (*module.parameters(), *module.buffers())):
                 seed_generators(seed + number, device)
                 initialise(module)
         # A function may assign a new tensor in place of filling the old one, which would undo a tie.
-        for module, *tables in before:
-            for table, now in zip(tables, (module._parameters, module._buffers), strict=True):
-                for name, tensor in table.items():
-                    if tensor is not None and now[name] is not tensor:
-                        tensor.copy_(now[name])
-                        now[name] = tensor
+        for now, name, tensor in before:
+            if now[name] is not tensor:
+                tensor.copy_(now[name])
+                now[name] = tensor
 
 
 def seed_generators(seed: int, device: torch.device) -> None:
@@ -107,7 +106,7 @@ def _readers(
     """By a tensor's id, how to read it. All is checked before anything is read."""
     from safetensors import SafetensorError, safe_open
 
-    files = {}
+    files: dict[str, Any] = {}
     for file in _files(path.expanduser()):
         try:
             opened = stack.enter_context(safe_open(file, "pt"))

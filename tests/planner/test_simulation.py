@@ -32,8 +32,14 @@ def test_published_bubble_rates(row):
 @pytest.mark.parametrize(("ranks", "count"), [(2, 4), (4, 8), (8, 32)])
 @pytest.mark.parametrize(
     ("schedule", "ways", "idle"),
-    [("gpipe", 1, 9), ("1f1b", 1, 9), ("interleaved", 2, 4.5), ("interleaved", 3, 3), ("looped-bfs", 2, 4.5)]
-    + [("zb-h1", 1, 5)],
+    [
+        ("gpipe", 1, 9),
+        ("1f1b", 1, 9),
+        ("interleaved", 2, 4.5),
+        ("interleaved", 3, 3),
+        ("looped-bfs", 2, 4.5),
+        ("zb-h1", 1, 5),
+    ],
 )
 def test_closed_forms(schedule, ways, idle, ranks, count):
     timeline = uniform(schedule, ranks, count, 3, 4, 2, ways=ways)

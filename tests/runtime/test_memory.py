@@ -13,7 +13,7 @@ from tests.runtime.ranks import example, make_plan, on_ranks
 def real_peak(plan, model, args, kwargs, target, optimizer):
     pipe = plan.pipeline(model)
     parameters = list(pipe.parameters())
-    adamw = torch.optim.AdamW(parameters) if optimizer and parameters else None
+    adamw = torch.optim.AdamW(parameters) if optimizer else None
     for _ in range(2):  # the first step traces, and makes the optimizer's state
         model.zero_grad()
         with Storages() as storages:

@@ -92,9 +92,10 @@ def test_a_checkpoint_resumes_under_another_plan_and_loads_into_the_plain_model(
 
 
 def _train_with_dropout(path, load, doomed):
+    """The middle rank has no parameters."""
     model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.3), nn.Linear(8, 8), nn.Linear(8, 1))
     x, y = torch.randn(8, 4), torch.randn(8, 1)
-    pipe = make_plan(model, x, loss_fn=mse, target=y, microbatches=2, split=["2", "3"]).pipeline(model)
+    pipe = make_plan(model, x, loss_fn=mse, target=y, microbatches=2, split=["1", "2"]).pipeline(model)
     optimizer = torch.optim.Adam(pipe.parameters(), 1e-2)
     if load:
         pipe.load_checkpoint(path, optimizer)
