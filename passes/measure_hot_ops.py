@@ -68,7 +68,7 @@ class MeasureHotOps(PassBase):
         reasons = collections.Counter(each.note for each in measured.outcomes if not each.seconds)
         if reasons and measured.share < self._share:
             why = "; ".join(f"{count} ({note})" for note, count in reasons.most_common(3))
-            problem = f"Only {measured.share:.0%} of the step is measured. These many ops keep their estimates: {why}."
+            problem = f"Only {measured.share:.0%} of the step is measured. Ops that keep their estimates: {why}."
             warnings.warn(problem, FxcostWarning, stacklevel=2)
         return EstimateTime(self._device, measurements=None).call(graph_module)
 

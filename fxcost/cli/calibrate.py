@@ -35,4 +35,4 @@ def run(args: argparse.Namespace) -> None:
         device, error = calibrate(kind, lambda done: progress.update(task, completed=done, refresh=True))
     write_device(device, path)
     show([device])
-    print(f"The fit is within {error:.0%} of half the ops timed on {device.hardware}. Wrote {path}")
+    print(f"Median error on the ops timed: {error:.0%} ({device.hardware}).\nWrote {path}")

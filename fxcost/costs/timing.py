@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 from fxcost.capture.specs import OpCall
+from fxcost.capture.torch_internals import written_arguments
 from fxcost.costs.timing_contractions import attention_load, convolution_load, matmul_load, recurrent_load
 from fxcost.costs.timing_load import Load, combine
 from fxcost.costs.timing_streams import family_of, stream_load
@@ -59,7 +60,7 @@ def op_load(call: OpCall, work: Work | None, device: Device) -> Load | None:
         load = stream_load(call, device)
         if work and call.op.namespace != "aten" and call.inputs:  # all that is known of a user's op is its FLOPs
             load = load._replace(arithmetic={"matmul": work.flops / device.peak_flops(call.inputs[0].dtype)})
-    if device.kind == "cpu" and not call.op._schema.is_mutable:
+    if device.kind == "cpu" and not written_arguments(call.op):
         mapped = sum(spec.nbytes for spec in call.results if spec.nbytes >= _MAPPED_BYTES)
         load = load._replace(serial={**load.serial, "allocation": mapped / device.bandwidth})
     return load

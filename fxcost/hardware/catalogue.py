@@ -121,8 +121,8 @@ def device_at_hand(spec: DeviceSpec) -> Device:
     here = described_device(device.kind).hardware if device.kind == "cpu" or host.has_gpu() else "no GPU"
     if device.hardware != here:
         raise UsageError(
-            f"Measuring needs the device itself, but {device.name} is {device.hardware!r} and this process has "
-            f"{here!r}. Leave the device out to measure this one, or run where that one is."
+            f"Measuring needs the device itself, which is {device.hardware}, but this process has "
+            f"{here}. Leave the device out to measure this one, or run where that one is."
         )
     return device
 

@@ -34,6 +34,7 @@ class Job(NamedTuple):
     estimate: float  # of one
     nbytes: int
     run: Callable[[Stopwatch], float] | None  # None where its time would mean nothing
+    sampled: float = 1.0  # the share of it that is run
 
 
 class Outcome(NamedTuple):
@@ -78,7 +79,7 @@ def optimizer_jobs(optimizer: Optimizer | None, params: Sequence[TensorSpec], de
         return scale * stopwatch.time_optimizer(optimizer, sample, _SECONDS_EACH).median
 
     nbytes = 2 * sum(spec.nbytes for spec in sample) + sum(part.state)
-    return [Job(optimizer_signature(optimizer, whole), f"{optimizer} step", 1, estimate, nbytes, run)]
+    return [Job(optimizer_signature(optimizer, whole), f"{optimizer} step", 1, estimate, nbytes, run, 1 / scale)]
 
 
 def measure(
@@ -122,7 +123,7 @@ def _attempt(job: Job, stopwatch: Stopwatch, seconds_left: float) -> Outcome:
         return Outcome(job, None, "it would run under Triton's interpreter")
     if not fits(job.nbytes, stopwatch.device.type):
         return Outcome(job, None, "out of memory")
-    if _RUNS_EACH * job.estimate > seconds_left:
+    if _RUNS_EACH * job.estimate * job.sampled > seconds_left:
         return Outcome(job, None, "beyond the time budget")
     try:
         with undisturbed(stopwatch.device.type):
