@@ -8,19 +8,39 @@ from typing import Any
 
 import numpy
 import torch
+from torch import fx
 from torch.fx.node import has_side_effect
 from torch.nn.attention import sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from fxcost.capture import trees
 from fxcost.capture.signatures import Mode
+from fxcost.capture.torch_internals import is_fx_symbolic_tracing
 from fxcost.errors import GuardError
 
 _COMPARED = (str, int, float, type(None), enum.Enum, numpy.ndarray, numpy.generic, torch.dtype, torch.Size)
 _AGAIN = "Trace the model again with this input."
 
 
+def _as_node(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Under `fx.symbolic_trace`, which is also how a graph is unpickled, the call stays one node. Else None."""
+    proxies: list[Any] = []
+    if is_fx_symbolic_tracing():
+        fx.node.map_aggregate((args, kwargs), lambda item: proxies.append(item) if isinstance(item, fx.Proxy) else None)
+    return proxies[0].tracer.create_proxy("call_function", target, args, kwargs) if proxies else None
+
+
+def _leaf(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def leaf(*args: Any, **kwargs: Any) -> Any:
+        node = _as_node(leaf, args, kwargs)
+        return function(*args, **kwargs) if node is None else node
+
+    return leaf
+
+
 @has_side_effect
+@_leaf
 def check_input(tensor: Any, shape: Sequence[int], name: str) -> None:
     """Python ran on the example's shapes, so the graph holds for those alone."""
     if not isinstance(tensor, torch.Tensor) or tuple(tensor.shape) != tuple(shape):
@@ -67,6 +87,7 @@ class Reading:
 
 
 @has_side_effect
+@_leaf
 def check_shape(tensor: torch.Tensor, shape: Sequence[int], where: str) -> None:
     if tuple(tensor.shape) != tuple(shape):
         raise GuardError(
@@ -86,12 +107,14 @@ def _equal(found: Any, expected: Any) -> bool:
 GUARDS = (check_value, check_shape, torch._assert)
 
 
+@_leaf
 def after(tensor: torch.Tensor, written: torch.Tensor) -> torch.Tensor:
     """`tensor`, once a write to its memory through another view has happened."""
     return tensor
 
 
 @has_side_effect
+@_leaf
 def keep(result: Any) -> None:
     """Marks a call that is made for its side effect, so that dead code elimination leaves it."""
 
@@ -142,6 +165,10 @@ class Target:
         self.__name__ = name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        node = _as_node(self, args, kwargs)
+        return self._run(args, kwargs) if node is None else node
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.func(*args, **kwargs)
 
     def __repr__(self) -> str:
@@ -177,7 +204,7 @@ class Scoped(Target):
         super().__init__(func, name + ("" if mode.grad else "_no_grad") + ("_autocast" if sets_autocast else ""))
         self.mode, self.sets_autocast = mode, sets_autocast
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with contextlib.ExitStack() as stack:
             if not self.mode.grad:
                 stack.enter_context(torch.no_grad())

@@ -170,6 +170,10 @@ class GraphBuilder:
     def _region(self, region: Region, steps: list[Step], outputs: list[Value]) -> None:
         made = {value for step in steps for value in step.outputs}
         inputs = list(dict.fromkeys(value for step in steps for value in step.inputs if value not in made))
+        # A buffer that the region writes to stays the same tensor, and a reentrant checkpoint must not return it.
+        state = {value.name: value for value in inputs if value.tensor is not None}
+        self.nodes |= {value: self.node(state[value.name]) for value in outputs if value.name in state}
+        outputs = [value for value in outputs if value.name not in state]
         body = GraphBuilder(self._tape, self._regions, self._depth + 1)
         body.take_values(inputs)
         body.emit(steps, outputs)
@@ -190,7 +194,7 @@ class GraphBuilder:
         self.names |= {step: f"{node.name}.{inner}" for step, inner in body.names.items()}
         for index, value in enumerate(outputs):
             self.nodes[value] = self._call(operator.getitem, (node, index))
-        if not outputs:
+        if written or not outputs:
             self._call(graph_ops.keep, (node,))
 
     def _target(self, step: Step) -> tuple[str, Any]:

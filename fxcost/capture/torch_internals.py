@@ -23,6 +23,7 @@ __all__ = ["FakeTensor"]
 OpOverload = torch._ops.OpOverload
 HigherOrderOperator = torch._ops.HigherOrderOperator
 inside_functorch = torch._C._are_functorch_transforms_active
+is_fx_symbolic_tracing = torch.fx._symbolic_trace.is_fx_symbolic_tracing
 set_grad_enabled = torch._C._set_grad_enabled
 
 # Where calls that reach no torch function mode can be caught, even through an alias made at import.

@@ -1,7 +1,7 @@
 """`fxcost COMMAND`. Nothing heavy is imported until a command runs."""
 
 import argparse
-import importlib.util
+import importlib
 import os
 import sys
 import warnings
@@ -33,8 +33,6 @@ def parser() -> argparse.ArgumentParser:
     top.add_argument("--debug", action="store_true", help="show the traceback of an error")
     commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
-        if not importlib.util.find_spec(f"fxcost.cli.{name}"):
-            continue
         module = importlib.import_module(f"fxcost.cli.{name}")
         # An abbreviated flag that works today would break when a later one shares its start.
         command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import pickle
 
 import pytest
 import torch
@@ -360,6 +361,15 @@ def test_a_cache_comes_out_and_goes_back_in(name):
     graph = fxcost.trace(model, ids[:, :1], again)
     assert output.past_key_values.get_seq_length() == 16
     torch.testing.assert_close(graph(ids[:, :1], **again).logits, model(ids[:, :1], **again).logits)
+
+
+def test_other_fx_tools_take_the_graph():
+    model, x = Around(no_grad_region), (torch.randn(4, 8),)
+    graph, expected = fxcost.trace(model, x), oracle.gradients(model, model, x)
+    for other in (fx.symbolic_trace(graph), fx.Interpreter(graph).run, torch.compile(graph, backend="eager")):
+        torch.testing.assert_close(oracle.gradients(other, model, x), expected)
+    plain = nn.Sequential(model.a, nn.ReLU(), model.b)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(fxcost.analyze(plain, x).graph_module))(*x), plain(*x))
 
 
 def test_a_graph_can_be_copied_and_moved():

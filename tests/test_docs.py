@@ -1,0 +1,40 @@
+"""The README's code and the examples run, and links in the docs lead somewhere."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_readmes_code_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)), {})
+    assert str(256 * 4_089_184_256) in capsys.readouterr().out
+    assert (tmp_path / "plan.html").exists()
+
+
+def test_the_passes_example(capsys):
+    runpy.run_path(ROOT / "examples" / "passes.py")
+    assert f"{8 * 64 * 32 * 32 * 27:,} MACs" in capsys.readouterr().out
+
+
+def test_a_users_own_rewrite_shows_its_gain(capsys):
+    runpy.run_path(ROOT / "examples" / "own_pass.py")
+    before, after = (int(size.replace(",", "")) for size in re.findall(r"([\d,]+) MiB", capsys.readouterr().out))
+    scores, row_sums, output = 8 * 16 * 4096 * 4096 * 2, 8 * 16 * 4096 * 4, 8 * 4096 * 1024 * 2
+    assert (before - after) * 2**20 == scores - row_sums - output
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    assert page == PAGES[0] or f"docs/{page.name}" in PAGES[0].read_text()
