@@ -51,7 +51,7 @@ def report_record(graph_module: fx.GraphModule) -> ReportRecord:
     modules = _modules(tape, ops, memory)
     root, update = modules[0], memory.liveness.optimizer
     update_time = optimizer_time(update.traffic, update.kernels, time.device) if update.kernels else 0.0
-    step_time = root.forward.time + root.backward.time + root.recompute.time + update_time
+    step_time = root.step_time + update_time
     measured = sum(timing.measured for timing in time.timings) + update_time * time.optimizer_measured
     autocast = next((step.mode.autocast for step in tape.steps if step.mode.autocast), None)
     return ReportRecord(

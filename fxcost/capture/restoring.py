@@ -2,12 +2,13 @@
 
 import collections
 import random
-import sys
 import types
 from typing import Any
 
 import numpy
 import torch
+
+from fxcost.capture.trees import is_machinery
 
 _DEPTH = 5
 _PLAIN = {int, float, str, bool, type(None), torch.nn.Parameter, torch.Tensor}
@@ -75,5 +76,4 @@ def _is_stateful(item: Any) -> bool:
         return True
     if isinstance(item, type | torch.Tensor | torch.ScriptObject) or not hasattr(item, "__dict__"):
         return False
-    package = type(item).__module__.partition(".")[0]
-    return package == "__main__" or (package not in sys.stdlib_module_names and package not in ("torch", "fxcost"))
+    return not is_machinery(item) and type(item).__module__.partition(".")[0] not in ("torch", "fxcost")

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -90,8 +91,9 @@ def _copy(item: Any, path: Path, change: Callable[[Path, Any], Any], above: dict
     if copy is None:
         return change(path, item)
     above[id(item)] = copy
-    if isinstance(item, list):
-        list.extend(copy, [_copy(part, (*path, index), change, above) for index, part in enumerate(item)])
+    if isinstance(item, list | collections.deque):
+        extend = list.extend if isinstance(item, list) else collections.deque.extend
+        extend(copy, [_copy(part, (*path, index), change, above) for index, part in enumerate(item)])
     elif isinstance(item, dict):
         base: Any = collections.OrderedDict if isinstance(item, collections.OrderedDict) else dict
         for key, part in base.items(item):
@@ -113,14 +115,22 @@ def _blank(item: Any) -> Any:
         if isinstance(item, collections.defaultdict):
             blank.default_factory = item.default_factory  # type: ignore[union-attr]
         return blank
+    if kind is collections.deque:
+        return kind(maxlen=item.maxlen)
     if kind is types.SimpleNamespace:
         return kind()
-    if callable(item) or not _attributes(item):
+    if callable(item) or is_machinery(item) or not _attributes(item):
         return None
     try:
         return object.__new__(kind)
     except TypeError:  # its state is in C
         return None
+
+
+def is_machinery(item: Any) -> bool:
+    """An object of the standard library's, such as a logger or a file, that is not there to hold the user's data."""
+    package = type(item).__module__.partition(".")[0]
+    return package in sys.stdlib_module_names and package not in ("__main__", "argparse", "collections", "types")
 
 
 def _attributes(item: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import numbers
 
 from fxcost.errors import UsageError
 
-MAX_NODES = 500_000
+MAX_NODES = 200_000
 MAX_NESTING = 100
 MAX_RANKS = 1024
 MAX_MICROBATCHES = 16_384

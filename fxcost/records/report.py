@@ -117,6 +117,11 @@ class ModuleRecord:
     recompute: Cost
     memory: Memory
 
+    @property
+    def step_time(self) -> float:
+        """Without the optimizer."""
+        return self.forward.time + self.backward.time + self.recompute.time
+
 
 @dataclass(frozen=True, slots=True)
 class LiveTensor:

@@ -29,7 +29,7 @@ class Row:
 
     @property
     def time(self) -> float:
-        return sum(self.cost(direction).time for direction in ("forward", "backward", "recompute"))
+        return sum(module.step_time for module in self.members)
 
     def cost(self, direction: str) -> Cost:
         return total(getattr(module, direction) for module in self.members)

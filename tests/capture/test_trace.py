@@ -1,9 +1,13 @@
 """A traced graph does what the model does."""
 
+import argparse
+import collections
 import copy
 import dataclasses
+import logging
 import pickle
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -278,6 +282,20 @@ def test_structured_arguments_are_guarded():
             graph(Batch(torch.ones(2), extra), scale)
     with pytest.raises(GuardError, match="scale=2"):
         graph(Batch(torch.ones(2), {"y": torch.ones(3), "flag": True}), 3)
+
+
+def test_tensors_are_found_in_any_container_and_arrays_are_guarded():
+    def function(window, options, logger, table):
+        return window[0] * options.scale + torch.as_tensor(table)
+
+    def arguments(number, table=(1.0, 2.0)):
+        x = torch.full((2,), number)
+        return collections.deque([x]), argparse.Namespace(scale=x + 1), logging.getLogger("a"), numpy.array(table)
+
+    graph = fxcost.trace(function, arguments(1.0))
+    assert graph(*arguments(3.0)).tolist() == [13, 14]
+    with pytest.raises(GuardError, match="table"):
+        graph(*arguments(3.0, (5.0, 6.0)))
 
 
 def test_another_shape_is_refused():
