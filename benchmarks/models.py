@@ -63,10 +63,8 @@ def transformer(head: str, kind: str) -> Example:
 
 
 def timm_families() -> Iterator[str]:
-    """Of each module's models, that with the fewest parameters among the two whose names suggest a small one."""
+    """Of each module's models, the one whose name most suggests a small one."""
     import timm
-
-    import fxcost
 
     hints = (
         "test",
@@ -79,25 +77,16 @@ def timm_families() -> Iterator[str]:
         "_ti",
         "xs",
         "small",
-        "_s",
-        "18",
         "128",
+        "18",
         "050",
+        "_s",
         "_0",
         "b0",
-        "_t",
     )
-
-    def parameters(name: str) -> int:
-        with fxcost.MetaTensorMode():
-            model = timm.create_model(name)
-        return sum(p.numel() for p in model.parameters()) * model.pretrained_cfg["input_size"][-1] ** 2
-
     for family in timm.list_modules():
-        names = timm.list_models(module=family)
-        ranked = sorted(names, key=lambda name: next((at for at, hint in enumerate(hints) if hint in name), 99))
-        if ranked:
-            yield min(ranked[:2], key=parameters)
+        if names := timm.list_models(module=family):
+            yield min(names, key=lambda name: next((at for at, hint in enumerate(hints) if hint in name), len(hints)))
 
 
 def timm_model(name: str) -> Example:

@@ -5,24 +5,36 @@ python -m benchmarks.sweep [--check counts memory] [--source timm torchvision tr
 
 import argparse
 import contextlib
-import gc
 import json
 import logging
 import statistics
 import warnings
+import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
 from rich.progress import track
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import fxcost
 from benchmarks import models
 from tests import oracle
 
-# A CPU without bf16 units emulates them a hundred times slower, so larger models skip the autocast run.
-_MOST_AUTOCAST_MACS = 4e8
 _MOST_OPTIMIZER_PARAMS = 1e8
+_PEER_EVERY = 3  # MemTracker takes longer than the real runs
+
+
+class WideProducts(TorchDispatchMode):
+    """A CPU without bf16 units emulates them a hundred times slower. This gives the same tensors, by way of fp32."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        heavy = op.overloadpacket.__name__ in ("convolution", "convolution_backward", "mm", "addmm", "bmm")
+        if not heavy or args[0].dtype != torch.bfloat16:
+            return op(*args, **(kwargs or {}))
+        wide = op(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **(kwargs or {}))
+        return tree_map_only(torch.Tensor, torch.Tensor.bfloat16, wide)
 
 
 def check_counts(model: Any, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -75,16 +87,18 @@ def check_memory(model: Any, args: Any, kwargs: Any) -> dict[str, Any]:
         return report, real
 
     report, real = compare("fp32", False, None)
-    peer = None
-    with contextlib.suppress(Exception):
-        peer = tracked_peak(model, args, kwargs) / real.peak - 1
-    if report.forward.macs < _MOST_AUTOCAST_MACS:
+    peer: dict[str, float | None] = {}
+    if zlib.crc32(str(report.params).encode()) % _PEER_EVERY == 0:
+        peer["peer"] = None
+        with contextlib.suppress(Exception):
+            peer["peer"] = tracked_peak(model, args, kwargs) / real.peak - 1
+    with WideProducts():
         compare("bf16 autocast", False, torch.bfloat16)
     with contextlib.suppress(AssertionError, ValueError, AttributeError):  # not every model can checkpoint
         (getattr(model, "gradient_checkpointing_enable", None) or model.set_grad_checkpointing)()
     if report.params < _MOST_OPTIMIZER_PARAMS:
         compare("AdamW and checkpoints", True, None)
-    return {"errors": errors, "peer": peer}
+    return {"errors": errors, **peer}
 
 
 def summarise(results: dict[tuple[str, str], dict[str, Any]]) -> None:
@@ -102,8 +116,9 @@ def summarise(results: dict[tuple[str, str], dict[str, Any]]) -> None:
                 name: each["errors"][variant][index] for name, each in memory.items() if variant in each["errors"]
             }
             _spread(f"{variant}, {figure}", errors, bound)
-    if peers := {name: each["peer"] for name, each in memory.items() if each["peer"] is not None}:
-        _spread(f"MemTracker, fp32, peak (failed on {len(memory) - len(peers)})", peers, 0.03)
+    if peers := {name: each["peer"] for name, each in memory.items() if each.get("peer") is not None}:
+        failed = sum("peer" in each for each in memory.values()) - len(peers)
+        _spread(f"MemTracker, fp32, peak (failed on {failed} more)", peers, 0.03)
 
 
 def _spread(label: str, errors: dict[str, float], bound: float) -> None:
@@ -125,6 +140,7 @@ def main() -> None:
     parser.add_argument("--log", type=Path, help="append each result here, and skip those that it holds")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    torch.set_flush_denormal(True)  # the gradients of untrained deep models underflow, which is slow
     logging.disable(logging.ERROR)  # fake tensors log each failure of the peer
     lines = options.log.read_text().splitlines() if options.log and options.log.exists() else []
     results = {(row["check"], row["model"]): row for row in map(json.loads, lines)}
@@ -146,7 +162,6 @@ def main() -> None:
             if options.log:
                 with options.log.open("a") as log:
                     print(json.dumps({"check": check, "model": name, **result}), file=log)
-        gc.collect()
     summarise(results)
 
 

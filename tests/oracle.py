@@ -64,10 +64,12 @@ class _Products(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def unfused():
+def unfused(model):
+    """oneDNN's LSTM hides its products. Its convolutions do not, and are far quicker than the others."""
+    may_recur = not isinstance(model, torch.nn.Module) or any(isinstance(m, torch.nn.LSTM) for m in model.modules())
     onednn, fast_path = torch.backends.mkldnn.enabled, torch.backends.mha.get_fastpath_enabled()
     try:
-        torch.backends.mkldnn.enabled = False
+        torch.backends.mkldnn.enabled = not may_recur and not isinstance(model, torch.fx.GraphModule)
         torch.backends.mha.set_fastpath_enabled(False)
         with sdpa_kernel(SDPBackend.MATH):
             yield
@@ -78,7 +80,7 @@ def unfused():
 
 def real_macs(model, args=(), kwargs=None):
     """Forward and backward MACs of a real run with fused kernels off. Backward includes any recomputation."""
-    with unfused():
+    with unfused(model):
         with _Products() as forward:
             output = model(*args, **(kwargs or {}))
         with _Products() as backward:

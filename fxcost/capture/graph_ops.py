@@ -217,12 +217,14 @@ class Scoped(Target):
 
 
 def _device_type(items: Sequence[Any]) -> Any:
+    """That of the tensors among `items`. A CPU scalar may stand beside tensors on a GPU."""
+    found = None
     for item in items:
-        if isinstance(item, torch.Tensor):
-            return item.device.type
-        if isinstance(item, tuple | list) and (found := _device_type(item)):
-            return found
-    return None
+        if found in (None, "cpu") and isinstance(item, torch.Tensor):
+            found = item.device.type
+        elif found in (None, "cpu") and isinstance(item, tuple | list):
+            found = _device_type(item) or found
+    return found
 
 
 apply_of = functools.lru_cache(maxsize=256)(Apply)
