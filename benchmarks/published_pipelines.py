@@ -4,21 +4,28 @@ python -m benchmarks.published_pipelines DATA_FOLDER
 
 The folder holds gpt-pipeline-a100.csv (VIA-Research/vTrain, MIT). As its authors do, this takes the runs
 to be fp16 under 1F1B with full recomputation and a vocabulary of 50,257. They used fused kernels and the
-model here is eager, so the rank correlation says more than the error. Nothing is fitted to this file.
+model here is eager, so the rank correlation says more than the error. The first table fits nothing
+to this file. The second sets one constant, the host's time to launch an op, from one run.
 """
 
 import argparse
-import csv
+import dataclasses
 import functools
 import pathlib
 
 import numpy as np
 import torch
+from scipy.optimize import brentq
 from scipy.stats import spearmanr
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxcost
+from fxcost.hardware.catalogue import resolve_device
+from fxcost.passes._chain import CostedFlow, cluster_of
+from fxcost.passes.partition_stages import best_layouts
+from fxcost.planner.choices import Choices
+from fxcost.planner.search import Shape
 
 VOCABULARY = 50_257
 
@@ -56,42 +63,47 @@ class GPT(nn.Module):
 
 
 @functools.cache
-def model_of(width: int, heads: int, layers: int) -> GPT:
+def costed(width: int, heads: int, layers: int, size: int, length: int, device: fxcost.Device) -> CostedFlow:
     with fxcost.MetaTensorMode():
-        return GPT(width, heads, layers).half()
+        model, ids = GPT(width, heads, layers).half(), torch.empty(size, length, dtype=torch.long)
+    optimizer = fxcost.Optimizer("adam", form="fused", master_weights=True)
+    return CostedFlow.of(fxcost.analyze(model, ids, device=device, optimizer=optimizer, measurements=None).graph_module)
 
 
-def predict(row: list[int]) -> float:
-    _, batch, size, width, heads, layers, length, _, replicas, ranks = row
-    return fxcost.plan(
-        model_of(width, heads, layers),
-        torch.empty(batch, length, dtype=torch.long, device="meta"),
-        ranks=ranks,
-        data_parallel=replicas,
-        microbatches=batch // replicas // size,
-        device="a100-80gb",
-        schedule="1f1b",
-        split="blocks",
-        recompute="none",
-        optimizer=fxcost.Optimizer("adam", form="fused", master_weights=True),
-        measurements=None,
-    ).step_time
+def predict(row: np.ndarray, device: fxcost.Device) -> float:
+    """What `fxcost.plan` does, but with one trace for all the runs that share a model and a micro-batch."""
+    _, batch, size, width, heads, layers, length, _, replicas, ranks = map(int, row[:-1])
+    shapes = [Shape(cluster_of([device] * ranks, replicas, 0, None), batch // replicas // size, size)]
+    choices = Choices.checked("auto", "1f1b", 1, "blocks", "none", None)
+    flow = costed(width, heads, layers, size, length, device)
+    return best_layouts(choices, shapes, lambda _: shapes, lambda _: flow)[0].step_time
+
+
+def report(rows: np.ndarray, device: fxcost.Device) -> None:
+    real, ours = rows[:, -1] / 1e3, np.array([predict(row, device) for row in rows])
+    print(f"{'micro-batch':<12}{'runs':>6}{'median error':>14}{'90th':>7}{'ours / real':>13}{'rank correlation':>18}")
+    for name, chosen in [("all", real > 0), *((int(size), rows[:, 2] == size) for size in np.unique(rows[:, 2]))]:
+        ratio = ours[chosen] / real[chosen]
+        median, high = np.quantile(abs(ratio - 1), [0.5, 0.9])
+        correlation = spearmanr(ours[chosen], real[chosen]).statistic
+        print(f"{name:<12}{chosen.sum():>6}{median:>14.1%}{high:>7.1%}{np.median(ratio):>13.2f}{correlation:>18.3f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=pathlib.Path)
-    with open(parser.parse_args().folder / "gpt-pipeline-a100.csv") as file:
-        rows = list(csv.reader(file))[1:]
-    real = np.array([float(row[-1]) / 1e3 for row in rows])
-    ours = np.array([predict(list(map(int, row[:-1]))) for row in rows])
-    sizes = np.array([int(row[2]) for row in rows])
-    print(f"{'micro-batch':<12}{'runs':>6}{'median error':>14}{'90th':>7}{'ours / real':>13}{'rank correlation':>18}")
-    for name, chosen in [("all", sizes > 0), *((size, sizes == size) for size in np.unique(sizes))]:
-        ratio = ours[chosen] / real[chosen]
-        median, high = np.quantile(abs(ratio - 1), [0.5, 0.9])
-        correlation = spearmanr(ours[chosen], real[chosen]).statistic
-        print(f"{name:<12}{chosen.sum():>6}{median:>14.1%}{high:>7.1%}{np.median(ratio):>13.2f}{correlation:>18.3f}")
+    rows = np.loadtxt(parser.parse_args().folder / "gpt-pipeline-a100.csv", delimiter=",", skiprows=1)
+    device = resolve_device("a100-80gb")
+    print("With the catalogue's A100:")
+    report(rows, device)
+
+    def with_launch(seconds: float) -> fxcost.Device:
+        return dataclasses.replace(device, factors=dict(device.factors) | {"launch": seconds})
+
+    one = next(row for row in rows if row[2] == row[9] == 1)
+    launch = brentq(lambda seconds: predict(one, with_launch(seconds)) - one[-1] / 1e3, 1e-6, 1e-3, xtol=1e-6)
+    print(f"\nWith {launch * 1e6:.0f} µs to launch an op, from one run of {one[5]:.0f} layers, on the other depths:")
+    report(rows[rows[:, 5] != one[5]], with_launch(launch))
 
 
 if __name__ == "__main__":

@@ -226,6 +226,7 @@ class CostedFlow:
         return piece._replace(steps=self.tape.steps, inputs=self.tape.inputs) if self._whole else piece
 
     def _simulate(self, piece: Piece, regions: Regions, deferred: dict[Step, tuple[Value, Value]]) -> StageLiveness:
+        steps = set(piece.steps)
         return StageLiveness(
             self.tape,
             piece.steps,
@@ -235,6 +236,9 @@ class CostedFlow:
             [value for value, grad in piece.sent if grad],
             regions=regions_of(self.flow, piece.steps, regions),
             deferred=deferred,
+            packed=[
+                v for v, _ in piece.sent if v.producer in steps and not v.spec.dense and v not in self.flow.results
+            ],
         )
 
     def _measure_once(self, start: int, stop: int, regions: Regions, split: bool, local: bool) -> StageMemory:
@@ -254,8 +258,6 @@ class CostedFlow:
         received, seeds = [value for value, _ in piece.received], [value for value, grad in piece.sent if grad]
         written = {value.storage for step in piece.steps for value in step.writes}
         copies = [value for value in (*received, *piece.inputs) if value.storage in written and not self._whole]
-        if stop < len(self.flow.ops):
-            copies += [value for value, _ in piece.sent if not value.spec.dense and value not in received]
         arriving = sum(value.spec.nbytes for value in received)
         extra = sum(value.spec.nbytes for value in copies) - arriving * local
         backward = extra + relayed_bytes(received, seeds)

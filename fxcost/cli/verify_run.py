@@ -25,7 +25,7 @@ from fxcost.costs.optimizers import as_optimizer
 from fxcost.errors import UsageError
 from fxcost.passes import MeasureHotOps
 from fxcost.runtime.batches import get_micro_batch
-from fxcost.runtime.losses import loss_of
+from fxcost.runtime.losses import coupling_warnings, loss_of, read_loss
 from fxcost.runtime.real_memory import peak_of
 
 
@@ -106,11 +106,16 @@ def one_rank(args: argparse.Namespace, folder: str, steps: int) -> Outcome:
 def _unsplit_gradients(work: Workload, plan: Plan, loss_fn: Callable[..., Any] | None) -> dict[str, torch.Tensor]:
     """On the whole batch, unless the model couples its samples: then on the same micro-batches."""
     made, model = plan._record, work.model
-    size = made.microbatch_size if made.warnings else made.batch_size
+    batch, count = (work.args, work.kwargs), made.microbatches * made.data_parallel
+    part, whole = (
+        record(model, *each, loss_fn=loss_fn) for each in (get_micro_batch(batch, 0, made.microbatch_size), batch)
+    )
+    coupled = coupling_warnings(part, made.microbatch_size, count) or read_loss(part, whole, count).warnings()
+    size = made.microbatch_size if coupled else made.batch_size
     dtype = getattr(torch, made.autocast) if made.autocast else None
     with _no_draws(model):
         for start in range(0, made.batch_size, size):
-            args, kwargs = get_micro_batch((work.args, work.kwargs), start, size)
+            args, kwargs = get_micro_batch(batch, start, size)
             with torch.autocast("cpu", dtype, enabled=bool(dtype)):
                 output = model(*args, **kwargs)
                 loss = loss_fn(output, None) if loss_fn else getattr(output, "loss", output)

@@ -7,7 +7,7 @@ from fxcost.capture.sandbox import FREED
 from fxcost.capture.specs import TensorSpec
 from fxcost.capture.tape import Regions, Step, Tape, Value
 from fxcost.costs.backward import BackwardStep, Replay
-from fxcost.costs.ledger import BUFFERS, PARAMS, Live
+from fxcost.costs.ledger import ACTIVATIONS, BUFFERS, PARAMS, Live
 from fxcost.costs.liveness import Liveness
 
 
@@ -20,6 +20,7 @@ class StageLiveness(Liveness):
     """Figures leave out the state and the model's own inputs, which a rank holds whatever it runs.
 
     `deferred` gives the input and the weight of each step whose weight gradient is put off.
+    `packed` are the outputs with gaps in their memory, of which the stage sends and holds a dense copy.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class StageLiveness(Liveness):
         *,
         regions: Regions,
         deferred: Mapping[Step, tuple[Value, Value]],
+        packed: Sequence[Value],
     ) -> None:
         super().__init__(tape, steps, [*inputs, *received], outputs, seeds, regions=regions)
         self._deferred = deferred
@@ -52,10 +54,17 @@ class StageLiveness(Liveness):
         self._late = {weight for _, weight in deferred.values()} - early
 
         self.forward()
+        for value in packed:
+            self.ledger.allocate(value.spec.nbytes, ACTIVATIONS, "message")
+        packing = self.ledger.total - self._base
+        for value in packed:
+            self._caller.remove(self._live[value.storage])
+            self.ledger.release(self._live[value.storage])
+        self.ledger.mark("forward", -1)
         self.held = self.ledger.total - self._base
         # The most that is alive while each step runs, either way, in a later micro-batch.
         self.working = {step: figures.forward_peak - self._base for step, figures in self.by_step.items()}
-        self.forward_peak = max([self.held, *self.working.values()])
+        self.forward_peak = max([packing, *self.working.values()])
         self._later = self.held + sum(value.spec.nbytes for value in self._seeds)
         self.backward()
         first = max((figures.backward_peak - self._base for figures in self.by_step.values()), default=0)

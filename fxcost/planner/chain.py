@@ -109,6 +109,12 @@ class Chain:
         return np.flatnonzero(np.isfinite(self.roughness[1:-1])) + 1
 
     @cached_property
+    def narrow_cut(self) -> float:
+        """The bytes that cross a cut that is among the cheapest tenth."""
+        crossing = self.crossing[self.crossing > 0]
+        return float(np.quantile(crossing, 0.1, method="lower")) if len(crossing) else 0.0
+
+    @cached_property
     def distinct(self) -> np.ndarray:
         """The valid positions that are worth trying. Of those that only free ops part, the best stands for all."""
         weighty = self.costs[0][:, [FORWARD, BACKWARD, STATE]].any(axis=1)

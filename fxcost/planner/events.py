@@ -32,9 +32,9 @@ class Events:
         self.stages_of = np.argsort(self.placement, kind="stable").reshape(ranks, stages_per_rank)
         orders = [order_of(name, rank, ranks, stages_per_rank, microbatches) for rank in range(ranks)]
         self.offsets = np.cumsum([0, *map(len, orders)])
-        self.code = np.fromiter(itertools.chain.from_iterable(orders), np.int64)
-        self.rank = np.repeat(np.arange(ranks), np.diff(self.offsets))
-        self.stage, self.kind = self.stages_of[self.rank, self.code // 4], self.code % 4
+        self.code = np.fromiter(itertools.chain.from_iterable(orders), np.int32)
+        self.rank = np.repeat(np.arange(ranks, dtype=np.int32), np.diff(self.offsets))
+        self.stage, self.kind = self.stages_of[self.rank, self.code // 4].astype(np.int32), self.code % 4
         self.microbatch = self._number()
         self.source = self._sources()  # the action whose result this one needs from another stage, or -1
         self.tick = self._lock_step()
@@ -43,7 +43,7 @@ class Events:
         return slice(self.offsets[rank], self.offsets[rank + 1])
 
     def _number(self) -> np.ndarray:
-        numbers = np.empty(len(self.code), np.int64)
+        numbers = np.empty(len(self.code), np.int32)
         turns = np.flatnonzero(self.kind != W)
         turns = turns[np.argsort(2 * self.stage[turns] + (self.kind[turns] != F), kind="stable")]
         numbers[turns] = np.arange(len(turns)) % self.microbatches
@@ -55,7 +55,7 @@ class Events:
     def _sources(self) -> np.ndarray:
         backward = (self.kind != F).astype(np.int64)
         sends = np.flatnonzero(self.kind != W)
-        table = np.full((2, self.stages + 2, self.microbatches), -1)
+        table = np.full((2, self.stages + 2, self.microbatches), -1, np.int32)
         table[backward[sends], self.stage[sends] + 1, self.microbatch[sends]] = sends
         return np.where(self.kind == W, -1, table[backward, self.stage + 2 * backward, self.microbatch])
 

@@ -51,12 +51,21 @@ def _least_replay(
     else:  # the mean over equal stages, less a margin for what unequal ones and large last ones save
         lead = ranks if name in (*V_SHAPED, "interleaved") else ranks * (1 - 0.5 / stages_per_rank)
         in_flight, room = 0.75 * min(lead, count) * (ranks - 1) / ranks, room - grads * (count > lead)
+    if name in ("zb-h1", "interleaved-zb"):  # rank r puts off r weight halves, and no recomputation shrinks those
+        room -= 0.3 * min(ranks - 1, count) / stages_per_rank * chain.totals[0, column.DEFERRED] * scale
     affordable = room / max(in_flight * scale, 1e-9)
-    if chain.kept[-1] <= affordable:
+    # Each stage holds what it received and what it sent.
+    messages = 2 * max(ranks * stages_per_rank - 2, 0) * chain.narrow_cut
+    if max(chain.kept[-1], messages) <= affordable:
         return 0.0, 0.0
     rungs = [model.plain] if recompute == "none" else model.ladder
     kept = np.minimum.accumulate([rung.kept[-1] for rung in rungs])
     shares = [rung.time[0, -1] / (chain.totals[0, column.FORWARD] or 1.0) for rung in rungs]
     # Half of what the top rung keeps is allowed for, since larger regions than its own can keep less.
-    lacking = (kept[-1] * (0.5 if len(rungs) > 1 else 1) - affordable) * in_flight * scale / sum(cluster.limits)
+    lacking = (
+        (max(kept[-1] * (0.5 if len(rungs) > 1 else 1), messages) - affordable)
+        * in_flight
+        * scale
+        / sum(cluster.limits)
+    )
     return float(np.interp(-affordable, -kept, shares)), float(max(lacking, 0))

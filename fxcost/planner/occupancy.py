@@ -41,7 +41,7 @@ HELD, DEFERRED, RECEIVED, OUTPUT_GRADS, INPUT_GRADS, EARLY, LATE, FORWARD = rang
 def fullest_moments(events: Events) -> np.ndarray:
     """[rank, moment, SIZES × local stage + size]: how many of each size are alive. Lesser moments are left out."""
     rows = [_undominated(_moments(events, rank)) for rank in range(events.ranks)]
-    moments = np.zeros((events.ranks, max(map(len, rows)), rows[0].shape[1]))
+    moments = np.zeros((events.ranks, max(map(len, rows)), rows[0].shape[1]), np.int32)
     for rank, own in enumerate(rows):
         moments[rank, : len(own)] = own
     return moments
@@ -49,7 +49,8 @@ def fullest_moments(events: Events) -> np.ndarray:
 
 def peaks(moments: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """[rank, case] from `fullest_moments` and sizes [rank, local stage, size, case]."""
-    return (moments @ sizes.reshape(len(sizes), -1, sizes.shape[-1])).max(axis=1)
+    flat = sizes.reshape(len(sizes), -1, sizes.shape[-1])
+    return np.array([(counts.astype(float) @ own).max(axis=0) for counts, own in zip(moments, flat, strict=True)])
 
 
 def _moments(events: Events, rank: int) -> np.ndarray:
@@ -90,4 +91,4 @@ def _undominated(rows: np.ndarray) -> np.ndarray:
     rows = rows[np.argsort(action, kind="stable")]
     for _ in range(6):
         rows = rows[np.append((rows[:-1] > rows[1:]).any(axis=1), True)][::-1]
-    return rows
+    return np.unique(np.ascontiguousarray(rows).view(f"V{rows[0].nbytes}")).view(rows.dtype).reshape(-1, rows.shape[1])

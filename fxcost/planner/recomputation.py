@@ -109,8 +109,7 @@ class Recomputation:
     @cached_property
     def _balanced_size(self) -> float:
         """The size of region at which the inputs of all weigh as much as the inside of one."""
-        crossing = self.chain.crossing[self.chain.crossing > 0]
-        return 1.5 * float(np.sqrt(self.chain.kept[-1] * np.quantile(crossing, 0.1))) if len(crossing) else np.inf
+        return 1.5 * float(np.sqrt(self.chain.kept[-1] * self.chain.narrow_cut)) or np.inf
 
     @cached_property
     def _bytes(self) -> tuple[np.ndarray, np.ndarray]:

@@ -80,7 +80,7 @@ class _Search:
         self.request = request
         self.models: dict[int, Recomputation | None] = {}
         self.best, self.spent = np.inf, 0
-        self.misses: list[tuple[float, int, Layout | Callable[[], Layout]]] = []  # by the share that is lacking
+        self.misses: list[tuple[float, Layout | Callable[[], Layout]]] = []  # the nearest, by the share lacking
         self.cuts_by_rule = functools.cache(_cuts_by_rule)
 
     def run(self) -> Outcome:
@@ -114,12 +114,14 @@ class _Search:
                     push(result.score, number, result)
         if found:
             return Outcome(sorted(found.values(), key=lambda layout: _rounded(layout.score)))
-        near = [miss if isinstance(miss, Layout) else miss() for _, _, miss in sorted(self.misses)[:3]]
+        if request.any_will_do:
+            self.misses = [miss for miss in self.misses if miss[0] <= DOUBT]
+        near = [miss if isinstance(miss, Layout) else miss() for _, miss in self.misses]
         nearest = min(near, key=lambda layout: layout.shortfall, default=None)
         return Outcome([nearest]) if nearest and nearest.shortfall <= 0 else Outcome(nearest=nearest)
 
     def _missed(self, share: float, make: Layout | Callable[[], Layout]) -> None:
-        self.misses.append((share, len(self.misses), make))
+        self.misses = sorted([*self.misses, (share, make)], key=lambda miss: miss[0])[:3]
 
     def _model(self, size: int) -> Recomputation | None:
         if size not in self.models:

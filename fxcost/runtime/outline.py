@@ -37,10 +37,13 @@ class Outline:
                 kind = self.flow.tape.modules[path].type
                 if not (classes[kind] and path.startswith(f"{classes[kind][-1]}.")):
                     classes[kind].append(path)
-        repeated = [paths for paths in classes.values() if len(paths) > 1]
-        shares = [sum(self._times[self._ops[path]].sum() for path in paths) for paths in repeated]
-        large = [paths for paths, share in zip(repeated, shares, strict=True) if share >= 0.8 * max(shares)]
-        return max(large, key=lambda paths: (paths[0] in self._parents, len(paths)), default=[])
+        repeated = [
+            (sum(self._times[self._ops[p]].sum() for p in own), own) for own in classes.values() if len(own) > 1
+        ]
+        # Single layers stand in only where no class with parts amounts to much, as a large head can outweigh the blocks.
+        composite = [(time, own) for time, own in repeated if own[0] in self._parents and time > self._times.sum() / 20]
+        longest = max((time for time, _ in composite or repeated), default=0.0)
+        return max((own for time, own in composite or repeated if time >= 0.8 * longest), key=len, default=[])
 
     @cached_property
     def block_starts(self) -> list[int]:

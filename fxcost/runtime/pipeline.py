@@ -56,6 +56,7 @@ class Pipeline:
         groups = [copies.group_of(range(replica, ranks * replicas, replicas)) for replica in range(replicas)]
         rank, replica = divmod(dist.get_rank(), replicas)
         self._seat = Seat(rank, replica, self._device, groups[replica])
+        self._known = set(map(id, state.values()))
         self._held = copies.held_here(plan, state)
         seed = torch.tensor([_draw() if callable(weights) else 0], device=self._device)
         dist.broadcast(seed, 0)
@@ -164,6 +165,8 @@ class Pipeline:
                     feed = program.feed(inputs)
             if program is None or feed is None:
                 program = Program(self._retracer, self._seat, inputs, loss_fn, backward)
+                if program.trained - self._known:
+                    raise UsageError("The loss trains a parameter that is not the model's. Register it on the model.")
                 feed = program.feed(inputs)
             self._programs[key] = program
             if len(self._programs) > MOST_PROGRAMS:
@@ -195,7 +198,7 @@ class Pipeline:
         def form(leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
                 return leaf.shape, leaf.stride(), leaf.dtype, leaf.requires_grad
-            return repr(leaf) if isinstance(leaf, str | int | float | None) else id(leaf)
+            return repr(leaf) if isinstance(leaf, str | int | float | torch.Size | None) else id(leaf)
 
         model, kind = self._retracer.model, self._device.type
         is_module = isinstance(model, torch.nn.Module)
@@ -231,10 +234,12 @@ class Pipeline:
 
 def _device(model: Any) -> torch.device:
     """Under NCCL, the GPU that the model is on, else the one that the user or torchrun gave this process."""
-    if "nccl" not in str(dist.get_backend()) or not torch.cuda.is_available():
-        return torch.device("cpu")
     parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
     index = next((parameter.device.index for parameter in parameters if parameter.is_cuda), None)
+    if "nccl" not in dist.get_backend_config() or not torch.cuda.is_available():
+        if index is not None:
+            raise UsageError("The model is on a GPU, and gloo sends only CPU tensors. Use the nccl backend.")
+        return torch.device("cpu")
     if index is None:
         index = torch.cuda.current_device() or int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
     torch.cuda.set_device(index)

@@ -81,6 +81,8 @@ class Program:
         if last > first:  # a short batch may leave a replica nothing
             events = Events(plan.schedule, len(plan.ranks), len(self._stages), last - first)
             self._schedule = Schedule(self._stages, events, seat.rank, backward)
+        for value in (*tape.inputs, *(self._whole.inputs if self._whole else ())):
+            value.tensor = None  # or each kept trace would keep a batch alive
         notes = [*tape.warnings, *(self.loss.warnings() if self.loss else ())]
         for message in (*notes, *losses.coupling_warnings(tape, self._size, self._count)):
             warnings.warn(message, FxcostWarning, stacklevel=2)

@@ -93,9 +93,9 @@ PATHS = [
 ]
 
 
-def _every_cut():
+def _every_cut(paths):
     schedules, refused, ran = itertools.cycle(["1f1b", "zb-h1"]), 0, 0
-    for path in PATHS:
+    for path in paths:
         x, y = torch.randn(2, 4, 8, 8)
         options = {"loss_fn": mse, "target": y}
         for op in make_plan(Net(path), x, **options, ranks=1, microbatches=2).report.ops[1:]:
@@ -115,7 +115,7 @@ def _every_cut():
 
 
 def test_every_cut_of_awkward_graphs_is_right_or_refused():
-    ran, refused = on_ranks(2, _every_cut)[0]
+    ran, refused = on_ranks(2, _every_cut, PATHS)[0]
     assert ran > 50 and 0 < refused < 15
 
 

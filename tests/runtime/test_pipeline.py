@@ -93,7 +93,7 @@ def _refusals(folder):
     options = {"loss_fn": mse, "target": y, "microbatches": 2, "schedule": "1f1b"}
     plan = make_plan(model, x, **options)
     plan.save(folder / f"{rank}.json")
-    pipe = plan.pipeline(model)
+    pipe, stray = plan.pipeline(model), nn.Parameter(torch.ones(1))
     for call, words in [
         (lambda: plan.pipeline(mlp(16)), "another model"),
         (lambda: plan.pipeline(mlp(16) if rank else model), "another model"),
@@ -103,6 +103,7 @@ def _refusals(folder):
         (lambda: plan.pipeline(copy.deepcopy(model).to("meta")), "meta device"),
         (lambda: make_plan(model, x, microbatches=2).pipeline(model).step(x), "no loss"),
         (lambda: plan.pipeline(model, loss_fn=lambda o, t: o - t).step(x, target=y), "not a scalar"),
+        (lambda: plan.pipeline(model, loss_fn=lambda o, t: mse(o * stray, t)).step(x, target=y), "not the model's"),
         (lambda: pipe.step(x), "target"),
         (lambda: pipe.step(x[:0], target=y[:0]), "empty"),
         (lambda: pipe.step(x, target=y[:6]), "batch_dims"),
