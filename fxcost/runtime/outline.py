@@ -40,7 +40,7 @@ class Outline:
         repeated = [
             (sum(self._times[self._ops[p]].sum() for p in own), own) for own in classes.values() if len(own) > 1
         ]
-        # Single layers stand in only where no class with parts amounts to much, as a large head can outweigh the blocks.
+        # Single layers stand in only where no class with parts amounts to much: a head can outweigh the blocks.
         composite = [(time, own) for time, own in repeated if own[0] in self._parents and time > self._times.sum() / 20]
         longest = max((time for time, _ in composite or repeated), default=0.0)
         return max((own for time, own in composite or repeated if time >= 0.8 * longest), key=len, default=[])

@@ -59,7 +59,7 @@ class Program:
         self.loss = self._read_loss(backward)
         flow = Flow(tape, self.loss.results if self.loss else tape.outputs)
         self.random = any(step.effect.random for step in flow.ops)
-        self.trained = {id(value.tensor) for value in flow.last_grad if value.storage.kind == "param"}
+        self.trained = {id(v.tensor) for v in flow.last_grad if v.storage.kind == "param" and v.tensor is not None}
         self.changed = {id(value.tensor) for value in tape.state.values() if value.storage in flow.written}
         if backward and not any(value.requires_grad for value in flow.results):
             raise UsageError("The loss needs no gradient. Unfreeze a parameter, or call `evaluate`.")

@@ -2,7 +2,7 @@
 
 torch's runtime walks the planned list of actions, and its stages run forward and backward. Our stage
 takes over the message buffers. torch keeps one for every micro-batch in each direction for the whole
-step, which for a large model outweighs the activations, and before 2.12 it sends only tensors that
+step, which for a large model outweighs the activations, and in 2.11 it sends only tensors that
 have a gradient. Here a buffer lives from its receive to its last use.
 """
 
@@ -109,6 +109,10 @@ class Stage(PipelineStage):
 
     def _validate_fwd_outputs(self, outputs: Any) -> None:
         """torch 2.11 would compare them with the empty examples."""
+
+    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+        """torch 2.11 would greet a neighbour on the same rank, which gloo refuses. Our messages need no greeting."""
+        return []
 
     def _receive(self, kind: str, microbatch: int, values: Sequence[Crossing], peer: int) -> list[dist.P2POp]:
         buffers = [wire_blank(value, self.device) for value, _ in values]
