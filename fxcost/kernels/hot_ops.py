@@ -21,6 +21,7 @@ from fxcost.kernels.stopwatch import Stopwatch
 
 _SECONDS_EACH = 0.1  # to spend on one call, once it has had its fewest runs
 _RUNS_EACH = 5  # a warm-up, the fewest runs, and making the data
+_USES_OF_A_TENSOR = 6  # about how often a step reads or writes each one
 _CPU_MARGIN = 3  # times an op's own tensors, for its kernel's temporaries
 _OPTIMIZER_BYTES = {"cpu": 2**27, "cuda": 2**30}  # of parameters to time a step on; the rest is scaled
 
@@ -87,7 +88,7 @@ def measure(
 ) -> Iterator[tuple[Outcome, float]]:
     """Each outcome with the share of the step that is measured so far, until that reaches `share`."""
     deadline = time.perf_counter() + budget
-    stopwatch = Stopwatch(torch.device(device.kind))
+    stopwatch = Stopwatch(torch.device(device.kind), sum(job.calls * job.nbytes for job in jobs) // _USES_OF_A_TENSOR)
     measured, estimated = 0.0, sum(job.calls * job.estimate for job in jobs)
     for job in sorted(jobs, key=lambda job: (job.signature not in known, -job.calls * job.estimate)):
         if job.signature in known:

@@ -14,7 +14,7 @@ from fxcost.costs.optimizers import Optimizer
 from fxcost.kernels.operands import arguments_for, random_tensor, runner_for
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 25
-_CACHE_BYTES = {"cuda": 256 * 2**20, "cpu": 16 * 2**20}
+_CACHE_BYTES = {"cuda": 256 * 2**20, "cpu": 64 * 2**20}
 _OPTIMIZERS: dict[str, Any] = {
     "sgd": torch.optim.SGD,
     "sgd-momentum": functools.partial(torch.optim.SGD, momentum=0.9),
@@ -39,10 +39,13 @@ class Times(NamedTuple):
 
 
 class Stopwatch:
-    """Times functions on one device: by events on a GPU, by the clock on a CPU."""
+    """Times functions on one device: by events on a GPU, by the clock on a CPU.
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    `working_set` is the bytes that the step moves through, where that is known.
+    """
+
+    def __init__(self, device: torch.device, working_set: int | None = None) -> None:
+        self.device, self._working_set = device, working_set
         self._filler = torch.zeros(_CACHE_BYTES[device.type] // 4, device=device)
 
     def time_call(self, call: OpCall, seconds: float) -> Times:
@@ -78,8 +81,7 @@ class Stopwatch:
 
         `nbytes` is the size of their data.
         """
-        # Small ops belong to small models, whose whole step stays in a CPU's caches.
-        filler = self._filler[: 2 * nbytes] if self.device.type == "cpu" else self._filler
+        filler = self._filler[: self._flushed_bytes(nbytes) // self._filler.element_size()]
         for function in functions:
             self._once(function)
         runs: list[list[float]] = [[] for _ in functions]
@@ -92,6 +94,14 @@ class Stopwatch:
                 prepare()
                 own.append(self._once(function))
         return [Times(tuple(own)) for own in runs]
+
+    def _flushed_bytes(self, nbytes: int) -> int:
+        """How much of the caches to overwrite before a run on `nbytes` of data. A small model stays in them."""
+        if self.device.type == "cuda":
+            return self._filler.nbytes
+        if torch.get_num_threads() == 1:  # what the op before wrote is still near the core
+            return min(8 * nbytes, self._filler.nbytes // 4)
+        return self._working_set or 32 * nbytes
 
     def _once(self, function: Callable[[], Any]) -> float:
         if self.device.type == "cpu":
