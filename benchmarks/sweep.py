@@ -23,7 +23,8 @@ from benchmarks import models
 from tests import oracle
 
 _MOST_OPTIMIZER_PARAMS = 1e8
-_PEER_EVERY = 3  # MemTracker takes longer than the real runs
+# MemTracker takes far longer than the real runs, and its time grows with the square of the ops.
+_PEER_EVERY, _PEER_MOST_OPS = 3, 400
 
 
 class WideProducts(TorchDispatchMode):
@@ -88,7 +89,7 @@ def check_memory(model: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 
     report, real = compare("fp32", False, None)
     peer: dict[str, float | None] = {}
-    if zlib.crc32(str(report.params).encode()) % _PEER_EVERY == 0:
+    if zlib.crc32(str(report.params).encode()) % _PEER_EVERY == 0 and len(report.ops) <= _PEER_MOST_OPS:
         peer["peer"] = None
         with contextlib.suppress(Exception):
             peer["peer"] = tracked_peak(model, args, kwargs) / real.peak - 1

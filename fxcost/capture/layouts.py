@@ -140,8 +140,14 @@ def _batch_norm(call: OpCall, kind: str) -> tuple[TensorSpec, ...]:
 @_layout(aten.native_batch_norm_backward.default)
 def _batch_norm_backward(call: OpCall, kind: str) -> tuple[TensorSpec | None, ...]:
     _, x, weight, *_, wanted = call.args
+    return _norm_gradients(x, weight, wanted, _is_channels_last(x))
+
+
+def _norm_gradients(
+    x: TensorSpec, weight: TensorSpec | None, wanted: Sequence[bool], channels_last: bool
+) -> tuple[TensorSpec | None, ...]:
     affine = TensorSpec.contiguous(x.shape[1:2], (weight or x).dtype)
-    specs = (_image(x.shape, x.dtype, _is_channels_last(x)), affine, affine)
+    specs = (_image(x.shape, x.dtype, channels_last), affine, affine)
     return tuple(spec if want else None for spec, want in zip(specs, wanted, strict=True))
 
 
@@ -160,6 +166,19 @@ def _layer_norm_backward(call: OpCall, kind: str) -> tuple[TensorSpec | None, ..
     _, x, _, _, _, weight, bias, wanted = call.args
     pairs = zip((x, weight, bias), wanted, strict=True)
     return tuple(TensorSpec.contiguous(like.shape, like.dtype) if want else None for like, want in pairs)
+
+
+@_layout(aten.native_group_norm.default)
+def _group_norm(call: OpCall, kind: str) -> tuple[TensorSpec, ...]:
+    x, weight, _, batch, _, _, groups, _ = call.args
+    statistics = TensorSpec.contiguous((batch, groups), x.dtype if kind == "cuda" else (weight or x).dtype)
+    return _image(x.shape, x.dtype, kind == "cpu" and _is_channels_last(x)), statistics, statistics
+
+
+@_layout(aten.native_group_norm_backward.default)
+def _group_norm_backward(call: OpCall, kind: str) -> tuple[TensorSpec | None, ...]:
+    _, x, _, _, weight, *_, wanted = call.args
+    return _norm_gradients(x, weight, wanted, kind == "cpu" and _is_channels_last(x))
 
 
 @_layout(aten.mm.default, aten.addmm.default, aten.bmm.default)

@@ -44,7 +44,7 @@ class Recorder:
         self.outermost: FrameType | None = None
         self.busy = False  # our own code is running, not the model's
         self.autocast_depth = torch_internals.autocast_depth()
-        self.both_autocasts = False
+        self.under_autocast = False
         self.results: dict[str, Any] = {}
         self._effects: dict[Any, Effect] = {}
         self._names: dict[str, int] = {}
@@ -166,9 +166,10 @@ class Recorder:
             self.call(graph_ops.check_value, (graph_ops.Reading(func, expected, self.where()), *args), kwargs)
 
     def _mode(self, func: Callable[..., Any]) -> Mode:
-        # A trace for CUDA on a machine without one has two autocast flags, and the model may set either.
+        # A trace for CUDA on the CPU has two autocast flags. The model switches autocast by changing either.
         kinds = [kind for kind in (self.home.type, self.backend.kind) if torch.is_autocast_enabled(kind)]
-        dtype = torch.get_autocast_dtype(kinds[0]) if len(kinds) > self.both_autocasts else None
+        enabled = len(kinds) == 2 if self.under_autocast else bool(kinds)
+        dtype = torch.get_autocast_dtype(kinds[0]) if enabled else None
         return Mode(torch.is_grad_enabled(), dtype, allowed_attention() if func is _ATTENTION else None)
 
     def _effect(self, signature: Signature, inputs: list[Value]) -> Effect:

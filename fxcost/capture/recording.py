@@ -49,7 +49,7 @@ def record(
         recorder.outermost = sys._getframe()
         recorder.opaque_types = tuple(each for each in opaque if isinstance(each, type))
         autocast = autocast or ambient.get(home.type)
-        recorder.both_autocasts = autocast is not None
+        recorder.under_autocast = autocast is not None
         inventory = recorder.inventory
         try:
             if root is not None:

@@ -112,6 +112,12 @@ def test_optimizers_where_their_step_is_the_peak(optimizer, build):
     assert_matches(model, (torch.randn(1, 128),), optimizer=optimizer, build=build)
 
 
+@pytest.mark.parametrize("norm", [nn.GroupNorm(64, 64), nn.LayerNorm(998), nn.BatchNorm1d(64)])
+def test_a_norm_with_fp32_weights_keeps_a_16_bit_input_in_16_bits(norm):
+    model = nn.Sequential(nn.Conv1d(1, 64, 3), norm, nn.GELU())
+    assert_matches(model, (torch.randn(2, 1, 1000),), autocast=torch.bfloat16)
+
+
 def test_master_weights_make_sixteen_bytes_a_parameter():
     optimizer = fxcost.Optimizer("adamw", master_weights=True)
     found = memory(linear().bfloat16(), torch.randn(1, 256).bfloat16(), device="h100", optimizer=optimizer)
