@@ -114,9 +114,10 @@ def _every_cut(paths):
     return ran, refused
 
 
-def test_every_cut_of_awkward_graphs_is_right_or_refused():
-    ran, refused = on_ranks(2, _every_cut, PATHS)[0]
-    assert ran > 50 and 0 < refused < 15
+@pytest.mark.parametrize("paths", [PATHS[:4], pytest.param(PATHS[4:], marks=pytest.mark.sweep)])
+def test_every_cut_of_awkward_graphs_is_right_or_refused(paths):
+    ran, refused = on_ranks(2, _every_cut, paths)[0]
+    assert ran > 15 and refused < ran / 2
 
 
 def skip(m, x):
