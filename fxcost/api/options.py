@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fxcost.costs.optimizers import Optimizer, as_optimizer
+from fxcost.costs.registry import user_rules
 from fxcost.errors import UsageError, unknown_name
 from fxcost.hardware.catalogue import resolve_device
 from fxcost.hardware.device import Device
@@ -67,6 +68,7 @@ class Options:
         if loss_fn is None and target is not None:
             raise UsageError("A target was given without a loss_fn. Give both, or pass the labels to the model.")
         chosen = as_optimizer(optimizer)
+        costed = [key for key in user_rules(rules) if isinstance(key, type) and issubclass(key, torch.nn.Module)]
         return cls(
             resolve_device(device),
             bool(backward),
@@ -75,6 +77,6 @@ class Options:
             loss_fn,
             measurements,
             rules,
-            as_opaque(opaque),
+            (*as_opaque(opaque), *costed),
             bool(discount_masked),
         )

@@ -102,7 +102,7 @@ class Plan(Result):
 
     def actions(self, rank: int) -> list[Action]:
         """What `rank` runs, in order: (stage, kind, microbatch, start, end), with the simulated times."""
-        if rank not in range(self.ranks):
+        if isinstance(rank, float) or rank not in range(self.ranks):
             raise UsageError(f"The plan has ranks 0 to {self.ranks - 1}, and no rank {rank!r}.")
         return self._record.actions(rank)
 

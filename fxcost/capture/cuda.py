@@ -125,10 +125,9 @@ class CudaRules(TorchFunctionMode):
             return op(q, k, v, mask, training, dropout_p, is_causal, False, scale=scale)[0]
         if kernel == "flash":
             width = q.shape[-1]
-            if width % 8:
-                q, k, v = (F.pad(tensor, (0, -width % 8)) for tensor in (q, k, v))
-            out = aten._scaled_dot_product_flash_attention(q, k, v, dropout_p, is_causal, scale=scale)[0]
-            return out[..., :width] if width % 8 else out
+            if width % 8:  # the padded copies take memory, and the padding is no MAC of the model's
+                q, k, v = (F.pad(tensor, (0, -width % 8))[..., :width] for tensor in (q, k, v))
+            return aten._scaled_dot_product_flash_attention(q, k, v, dropout_p, is_causal, scale=scale)[0]
         if kernel == "efficient":
             if mask is not None:
                 if any(step % 8 for step in mask.stride()[:-1]):

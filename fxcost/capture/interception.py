@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from fxcost.capture import replay, stand_ins, torch_internals
+from fxcost.capture import replay, sources, stand_ins, torch_internals
 from fxcost.capture.patches import Patches
 from fxcost.capture.recorder import Recorder
 from fxcost.capture.signatures import Lengths
@@ -48,6 +48,10 @@ class _Functions(TorchFunctionMode):
             return recorder.read(func, args[0])
         if func in _SPECIAL:
             return _SPECIAL[func](recorder, func, *args, **kwargs)
+        if func is F.l1_loss and "weight" not in kwargs:  # torch leaves it out of what it hands to a mode
+            kwargs = kwargs | {"weight": sources.local_of(func, "weight")}
+        if func is torch._assert and not isinstance(args[0], Tensor):
+            return func(*args, **kwargs)
         if func in _COMPOSITES:
             with self:
                 return torch_internals.body_of(func)(*args, **kwargs)
@@ -73,7 +77,7 @@ class _Functions(TorchFunctionMode):
         name = getattr(getter.__self__, "__name__", "")
         if name in _TENSOR_ATTRIBUTES:
             return self._recorder.call(getattr, (tensor, name), {})
-        if name not in ("dtype", "device", "requires_grad", "is_leaf", "is_cuda", "is_cpu", "is_meta"):
+        if name not in ("dtype", "device", "requires_grad", "is_leaf", "grad_fn", "is_cuda", "is_cpu", "is_meta"):
             return getter(tensor)
         value = self._recorder.peek(tensor)
         if name == "dtype":
@@ -82,8 +86,11 @@ class _Functions(TorchFunctionMode):
             return value.device
         if name == "requires_grad":
             return value.requires_grad
+        is_leaf = value.tensor is not None or not value.requires_grad
         if name == "is_leaf":
-            return value.producer is None or not value.requires_grad
+            return is_leaf
+        if name == "grad_fn":
+            return None if is_leaf else object()
         return name == f"is_{value.device.type}"
 
     def _assign(self, setter: Any, tensor: Tensor, item: Any) -> None:
@@ -91,8 +98,7 @@ class _Functions(TorchFunctionMode):
         if name == "requires_grad":
             recorder.call(Tensor.requires_grad_, (tensor, item), {})
         elif name == "data" and (tensor.shape, tensor.dtype) == (item.shape, item.dtype):
-            with torch.no_grad():
-                recorder.call(Tensor.copy_, (recorder.call(getattr, (tensor, "data"), {}), item), {})
+            recorder.assign_data(tensor, item)
         else:
             raise TraceError(
                 f"{recorder.where()} sets a tensor's `{name}`, which a graph cannot hold. Do that outside forward."
@@ -107,7 +113,9 @@ def _as_numpy(recorder: Recorder, func: Any, tensor: Tensor, *args: Any, **kwarg
     recorder.read(Tensor.tolist, tensor)
     data = recorder.data(tensor, "numpy")
     with recorder.aside():
-        return func(data.cpu().clone(), *args, **kwargs)
+        array = func(data.cpu().clone(), *args, **kwargs)
+    array.flags.writeable = False  # a write would not reach the graph
+    return array
 
 
 def _differentiate(recorder: Recorder, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -146,8 +154,9 @@ class _Ops(torch_internals.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
             if op is torch.ops.aten.lift_fresh.default:
+                with self._recorder.aside():  # NumPy may write to the original later
+                    op, args = torch.clone, (args[0].clone(),)
                 self._recorder.peek(args[0]).varies = False
-                op = torch.clone
             return self._recorder.call(op, args, kwargs or {})
 
 

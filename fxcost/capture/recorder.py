@@ -48,6 +48,7 @@ class Recorder:
         self.results: dict[str, Any] = {}
         self._effects: dict[Any, Effect] = {}
         self._names: dict[str, int] = {}
+        self._assigned: dict[Storage, int] = {}  # how many writes it had when `.data` was last assigned
 
     def handle(self, value: Value) -> Handle:
         return Handle.of(value, self.steps)
@@ -62,6 +63,11 @@ class Recorder:
             raise TraceError(f"{self.where()} uses a tensor kept from an earlier trace. Clear the cache that holds it.")
         if value.writes_seen == len(value.storage.written):
             return value
+        if value.writes_seen < self._assigned.get(value.storage, 0):
+            raise TraceError(
+                f"{self.where()} uses a tensor's old data after assigning to its `.data`, which a graph cannot hold. "
+                "Keep a `.clone()` of the old data, or compute with a new tensor."
+            )
         written = value.storage.written[-1]
         assert written.producer is not None
         carries_grad = written.requires_grad and written.family is value.family and written.producer.mode.grad
@@ -92,6 +98,10 @@ class Recorder:
                 self._guard(func, effect.template, args, kwargs)
             if effect.answers or not effect.calls:  # a question, not an op
                 return effect.template
+        if effect.random:
+            with self.aside():
+                if kwargs.get("generator") or self.inventory.snapshot.torch_was_seeded():
+                    self.warn("The model seeds torch or has its own generator. The graph sets no seed.")
         step = self._append(effect, inputs, self._device(func, args, kwargs, inputs))
         results = []
         for result, value in zip(effect.results, step.outputs, strict=True):
@@ -293,6 +303,13 @@ class Recorder:
             new.name, new.tensor = old.name, old.tensor
             self.inventory.current[id(tensor)] = new
         return tensor
+
+    def assign_data(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
+        """`tensor.data = data` as a write, which is the same so long as no earlier view is read again."""
+        with torch.no_grad():
+            self.call(torch.Tensor.copy_, (self.call(getattr, (tensor, "data"), {}), data), {})
+        value = self.value_of(tensor)
+        self._assigned[value.storage] = value.writes_seen
 
     def assign_buffers(self) -> None:
         """Turn `self.buffer = result` into a write, so that the graph updates the buffer as the model does."""

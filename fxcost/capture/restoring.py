@@ -50,6 +50,10 @@ class Snapshot:
         now: Any = numpy.random.get_state()
         return random.getstate() != self._random[0] or now[2] != before[2] or not numpy.array_equal(now[1], before[1])
 
+    def torch_was_seeded(self) -> bool:
+        """A trace draws nothing, so a change comes from the model's own code."""
+        return not torch.equal(torch.get_rng_state(), self._random[2])
+
     def restore(self) -> None:
         for container in self._empty:
             if container:
@@ -61,7 +65,7 @@ class Snapshot:
         if self.drew_from_python():
             random.setstate(self._random[0])
             numpy.random.set_state(self._random[1])
-        if not torch.equal(torch.get_rng_state(), self._random[2]):
+        if self.torch_was_seeded():
             torch.set_rng_state(self._random[2])
 
 

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterable
 from types import CodeType, FrameType
+from typing import Any
 
 import torch
 
@@ -44,6 +45,14 @@ def callers(outermost: FrameType | None) -> Iterable[tuple[CodeType, int]]:
     while frame is not None and frame is not outermost:
         yield frame.f_code, frame.f_lineno
         frame = frame.f_back
+
+
+def local_of(function: Any, name: str) -> Any:
+    """A local variable of the nearest running call of `function`, or None."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not function.__code__:
+        frame = frame.f_back
+    return frame.f_locals.get(name) if frame else None
 
 
 @functools.lru_cache(maxsize=4096)

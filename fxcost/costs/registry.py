@@ -33,7 +33,7 @@ def register_rule(op: Any) -> Callable[[Formula], Formula]:
     """Give the cost of `op` for every later analysis.
 
     `op` is an operator or its name ("mylib::fused"), a torch function, an `autograd.Function`, or the
-    class of a module that is passed in `opaque=`. The formula is called with the op's own arguments,
+    class of a module, which is then kept as one node. The formula is called with the op's own arguments,
     tensors being meta tensors. It returns FLOPs, or a dict with any of "macs", "flops",
     "backward_macs" and "backward_flops".
     """

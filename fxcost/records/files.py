@@ -16,6 +16,8 @@ PathLike = str | os.PathLike[str]
 
 def read_text(path: PathLike) -> str:
     """The text of a UTF-8 or UTF-16 file, without its byte-order mark and with plain line ends."""
+    if not isinstance(path, str | os.PathLike):
+        raise FormatError(f"Cannot read {path!r}. Give a path.")
     try:
         with open(Path(path).expanduser(), "rb") as file:
             too_large = os.fstat(file.fileno()).st_size > MAX_FILE_BYTES

@@ -25,6 +25,9 @@ _COUPLED = (
     "The loss has a part, {}, that is no sum or mean over samples that fxcost knows. Each micro-batch computes it "
     "alone, and the results are averaged. For another weighting, return (sum, count) from loss_fn."
 )
+_MIXED = "{} combines the samples of a batch, and sees one micro-batch at a time. That trains differently."
+_REDUCTIONS = {"sum", "mean", "var", "std", "var_mean", "std_mean", "max", "min", "amax", "amin", "norm", "logsumexp"}
+_ALONG_AN_AXIS = {"softmax", "log_softmax", "cumsum", "normalize"}
 
 
 class Counted(NamedTuple):
@@ -47,6 +50,7 @@ class Term:
 class Loss(NamedTuple):
     terms: list[Term]
     late_count: Value | None = None  # of (sum, count), where only the model can tell it
+    mixing: tuple[Step, ...] = ()  # the steps below the terms that combine samples
 
     @property
     def results(self) -> list[Value]:
@@ -55,7 +59,8 @@ class Loss(NamedTuple):
 
     def warnings(self) -> list[str]:
         unknown = [term.value.producer for term in self.terms if term.kind == "unknown" and term.value]
-        return [_COUPLED.format(f"{step.op} at {step.source}") for step in unknown if step]
+        found = [_COUPLED.format(f"{step.op} at {step.source}") for step in unknown if step]
+        return found + [_MIXED.format(f"{step.op} at {step.source}") for step in self.mixing[:1]]
 
 
 def coupling_warnings(tape: Tape, size: int, count: int) -> list[str]:
@@ -83,12 +88,33 @@ def read_loss(tape: Tape, whole: Tape | None, count: int) -> Loss:
         raise UsageError(f"The loss is {loss.spec}, not a scalar. Reduce it with a mean or a sum.")
     reader = _Reader(tape, count, blind=twin is None)
     if (total := _stated_count(tape)) is None:
-        return Loss(reader.terms(loss, twin or loss) if count > 1 else [Term(loss, "sum")])
+        terms = reader.terms(loss, twin or loss) if count > 1 else [Term(loss, "sum")]
+        return Loss(terms, mixing=_mixing(terms, tape, whole))
     if not isinstance(total, Value):
         return Loss([Term(loss, "sum", 1 / (total * count))])
     if whole is None or not follows_from_inputs(total):
         return Loss([Term(loss, "sum")], total)
     return Loss([Term(loss, "sum", factors=((_stated_count(whole), -1),))])
+
+
+def _mixing(terms: Sequence[Term], tape: Tape, whole: Tape | None) -> tuple[Step, ...]:
+    """The batch axis is the one on which the two traces differ."""
+    if whole is None or [step.op for step in tape.steps] != [step.op for step in whole.steps]:
+        return ()
+
+    def mixes(step: Step, twin: Step) -> bool:
+        if step.op not in _REDUCTIONS | _ALONG_AN_AXIS or not (step.inputs and step.outputs):
+            return False
+        small, large = step.inputs[0].spec.shape, twin.inputs[0].spec.shape
+        if step.op in _REDUCTIONS:
+            return small != large and step.outputs[0].spec.shape == twin.outputs[0].spec.shape
+        args, kwargs = step.arguments()
+        axis = kwargs.get("dim", args[1] if len(args) > 1 else None)
+        return isinstance(axis, int) and small != large and small[axis] != large[axis]
+
+    known = [term.value.producer for term in terms if term.kind != "unknown" and term.value and term.value.producer]
+    below = ancestors(value.producer for step in known for value in step.inputs)
+    return tuple(step for step in below if mixes(step, whole.steps[step.index]))
 
 
 def follows_from_inputs(value: Value) -> bool:

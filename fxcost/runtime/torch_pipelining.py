@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import _Action, _PipelineScheduleRuntime
 
+from fxcost.errors import FxcostError
 from fxcost.planner.events import Events
 from fxcost.runtime.deferral import Deferral
 from fxcost.runtime.flow import Crossing, Piece, wire_blank
@@ -154,6 +155,11 @@ class Schedule:
         """`compute` has an entry for each of this rank's stages."""
         for stage, function in zip(self._stages, compute, strict=True):
             stage.compute = function
-        self._runtime.step(target=torch.empty(self._microbatches, 0), return_outputs=False)
+        try:
+            self._runtime.step(target=torch.empty(self._microbatches, 0), return_outputs=False)
+        except RuntimeError as error:  # torch wraps what a stage raises
+            if isinstance(error.__cause__, FxcostError):
+                raise error.__cause__ from None
+            raise
         for stage in self._stages:
             stage.drain()

@@ -154,6 +154,14 @@ def writes_to_a_constant(m, x):
     return m.a(x) + torch.Tensor([1.0] * 8).add_(x[0])
 
 
+def refills_an_array(m, x):
+    array = numpy.zeros(8, "float32")
+    for index in range(2):
+        array[index] = 1
+        x = x + torch.from_numpy(array)
+    return m.a(x)
+
+
 @torch.jit.script
 def scripted(x: torch.Tensor, weight: torch.Tensor):
     return (x @ (weight * 2)).tanh()
@@ -172,6 +180,9 @@ BODIES = [
     writes_to_a_constant,
     lambda m, x: x @ Cube.apply(m.a.weight)[0].relu_(),
     lambda m, x: m.b(checkpoint(lambda y: y, m.a(x), use_reentrant=True)),
+    lambda m, x: F.l1_loss(m.a(x), x, weight=x.abs()),
+    lambda m, x: m.b(x) if m.a(x).grad_fn is not None else m.a(x),
+    refills_an_array,
     lambda m, x: m.b(flip(m.a(x), 2.0)),
     lambda m, x: checkpoint(lambda y: F.dropout(m.b(y)), m.a(x), use_reentrant=True),
     lambda m, x: checkpoint(lambda y, scale: F.dropout(m.b(y)) * scale, m.a(x), scale=2, use_reentrant=False),
@@ -228,6 +239,30 @@ def test_batch_norm_in_a_checkpoint_updates_as_often_as_it_does_eagerly(reentran
     model.norm = nn.BatchNorm1d(8)
     assert_faithful(model, (torch.randn(4, 8),))
     assert model.norm.num_batches_tracked == 6
+
+
+def test_what_a_graph_cannot_hold_is_refused_or_warned_of():
+    def swaps_data(m, x):
+        old = m.a.weight.data
+        m.a.weight.data = old.sign()
+        y = m.a(x)
+        m.a.weight.data = old
+        return y
+
+    def seeds(x):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(5)
+            return x + torch.randn(8)
+
+    x = torch.ones(4, 8)
+    with pytest.raises(TraceError, match="old data"):
+        fxcost.trace(Around(swaps_data), x)
+    with pytest.raises(TraceError, match="read-only"):
+        fxcost.trace(lambda x: torch.zeros(2).numpy().fill(1), x)
+    with pytest.raises(TraceError, match="wrong size"):
+        fxcost.trace(lambda x: torch._assert(len(x) == 2, "wrong size"), x)
+    with pytest.warns(FxcostWarning, match="sets no seed"):
+        fxcost.trace(seeds, x)
 
 
 def test_backward_hooks_are_warned_of():

@@ -72,6 +72,11 @@ def test_grouped_query_attention_counts_by_the_query_heads(device):
     assert macs(F.scaled_dot_product_attention, *operands, kwargs={"enable_gqa": True}, device=device)[0] == 262_144
 
 
+def test_padding_a_head_for_the_kernel_adds_no_macs():
+    q = leaf(2, 4, 32, 12, dtype=torch.bfloat16)
+    assert macs(F.scaled_dot_product_attention, q, q, q, device="a100-80gb") == (196_608, 393_216)
+
+
 def test_attention_follows_a_kernel_that_the_model_forces():
     def forced(q):
         with sdpa_kernel(SDPBackend.MATH):

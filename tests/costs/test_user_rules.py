@@ -81,6 +81,10 @@ def test_an_opaque_module_lets_a_meta_model_through(mark):
         assert "Experts" in fxcost.analyze(model, x, opaque=[mark]).unknown_ops
 
 
+def test_a_rule_for_a_module_class_is_never_ignored():
+    assert fxcost.analyze(routed(), torch.randn(10, 16), rules={nn.Sequential: lambda x: 7}).forward.flops == 7
+
+
 def test_an_opaque_module_runs_on_any_data():
     model, other = routed(), (torch.randn(10, 16),)
     graph = fxcost.analyze(model, torch.randn(10, 16), opaque=[Experts], rules={Experts: lambda x: 1}).graph_module
