@@ -139,7 +139,7 @@ class PlanRecord:
             raise ValueError(f"unknown schedule {self.schedule!r}")
         if not (1 <= self.microbatches <= MAX_MICROBATCHES and 1 <= len(self.ranks) <= MAX_RANKS):
             raise ValueError("the number of micro-batches or of ranks is out of range")
-        if min(self.microbatch_size, self.data_parallel, self.step_time) <= 0:
+        if min(self.microbatch_size, self.data_parallel) <= 0 or self.step_time < 1e-15:
             raise ValueError("sizes and times must be above zero")
         edges = [*(stage.start for stage in self.stages), len(self.report.ops)]
         if edges[0] != 0 or edges != sorted(set(edges)):
