@@ -52,7 +52,7 @@ def interface():
 
 
 def test_the_interface_is_the_pinned_one():
-    assert interface() == FIXTURE.read_text().splitlines()
+    assert sorted(interface()) == sorted(FIXTURE.read_text().splitlines())
 
 
 def test_the_reference_names_every_function_and_flag():

@@ -16,9 +16,6 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser)
-    parser.add_argument(
-        "--optimizer", default="adamw", help="adamw (default), adam, sgd, sgd-momentum, adafactor, none"
-    )
     parser.add_argument("--inference", action="store_true", help="measure the forward pass alone, in eval mode")
     parser.add_argument("--share", type=float, default=0.95, help="of the step to measure (default: 0.95)")
     parser.add_argument(

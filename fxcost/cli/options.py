@@ -21,14 +21,14 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--input", metavar="SHAPE", help="the shape of one sample, as in 3x224x224")
     parser.add_argument("--dtype", help="of the weights: fp32, bf16 or fp16 (default: the model's own)")
     parser.add_argument("--autocast", metavar="DTYPE", help="run under autocast to bf16 or fp16")
+    parser.add_argument(
+        "--optimizer", default="adamw", help="adamw (default), adam, sgd, sgd-momentum, adafactor, none"
+    )
     parser.add_argument("--device", help="a name from `fxcost devices`, or a device file (default: this machine)")
     parser.add_argument("--trust-remote-code", action="store_true", help="let a Hugging Face model run its own code")
 
 
 def add_costing_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--optimizer", default="adamw", help="adamw (default), adam, sgd, sgd-momentum, adafactor, none"
-    )
     parser.add_argument("--master-weights", action="store_true", help="keep fp32 copies of 16-bit weights")
     parser.add_argument("--measurements", default="auto", metavar="FILE", help="from `fxcost measure`, or none")
 

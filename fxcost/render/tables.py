@@ -38,7 +38,7 @@ def subtitle(record: Record) -> str:
     report = report_of(record)
     parts = ["training" if report.training else "inference", *report.inputs[:3]]
     if isinstance(record, PlanRecord):
-        parts[0] = f"batch {record.batch_size}, each micro-batch"
+        parts = [f"batch {record.batch_size}, in micro-batches of {', '.join(parts[1:])}"]
     parts += [f"{report.autocast} autocast"] if report.autocast else []
     return ", ".join(parts + ([report.optimizer] if report.optimizer else []))
 

@@ -1,7 +1,10 @@
 """Reports and plans in 80 columns."""
 
+import collections
 import io
+import math
 import sys
+from collections.abc import Iterator
 
 from rich import box
 from rich.console import Console
@@ -88,13 +91,29 @@ def _rich(table: tables.Table) -> RichTable:
 
 
 def _timeline(console: Console, plan: PlanRecord) -> None:
-    """What each rank is doing at evenly spaced moments."""
     console.print()
     console.print(Text("Timeline (F forward, B backward, I and W its input and weight parts, · idle)", "bold"))
-    cells = console.width - 5
     for rank in range(0, len(plan.ranks), -(-len(plan.ranks) // _MOST_RANKS_DRAWN)):
-        line = ["·"] * cells
-        for action in plan.actions(rank):
-            first, last = (min(cells, round(cells * moment / plan.step_time)) for moment in (action.start, action.end))
-            line[first:last] = action.kind * (last - first)
+        line = _letters(plan, rank, console.width - 5)
         console.print(Text.assemble(f"{rank:>4} ", *((cell, _STYLES[cell]) for cell in line)))
+
+
+def _letters(plan: PlanRecord, rank: int, cells: int) -> Iterator[str]:
+    """Each cell shows something that happens in it, and each kind of action gets its share of the cells.
+
+    Sampling one moment of each would beat against the schedule's rhythm, and show long runs that do not exist.
+    """
+    shares: list[dict[str, float]] = [collections.defaultdict(float) for _ in range(cells)]
+    for action in plan.actions(rank):
+        start, end = (min(cells, cells * moment / plan.step_time) for moment in (action.start, action.end))
+        for cell in range(int(start), math.ceil(end)):
+            shares[cell][action.kind] += min(end, cell + 1) - max(start, cell)
+    owed = dict.fromkeys(_STYLES, 0.0)
+    for share in shares:
+        if (idle := 1 - sum(share.values())) > 1e-6:
+            share["·"] = idle
+        for kind, part in share.items():
+            owed[kind] += part
+        shown = max(share, key=owed.__getitem__)
+        owed[shown] -= 1
+        yield shown

@@ -160,3 +160,14 @@ def test_a_plan_exports_in_every_format(schedule, tmp_path):
     assert "Timeline" in str(plan) and max(map(len, str(plan).splitlines())) <= 80
     with pytest.raises(fxcost.FxcostError, match="a report has none"):
         tower().save(tmp_path / "y.trace.json")
+
+
+@pytest.mark.parametrize("microbatches", [4, 32, 64, 128])
+def test_the_terminals_timeline_gives_each_kind_of_action_its_share(microbatches):
+    ids = IDS[:1].repeat(microbatches, 1)
+    plan = fxcost.plan(Tower(), ids, ranks=2, device="h100", microbatches=microbatches, schedule="1f1b")
+    line = str(plan).partition("Timeline")[2].splitlines()[2][5:]
+    for kind in "FB":
+        busy = sum(action.end - action.start for action in plan.actions(1) if action.kind == kind)
+        assert line.count(kind) == pytest.approx(len(line) * busy / plan.step_time, abs=1.5)
+    assert microbatches < 32 or "B" * 5 not in line

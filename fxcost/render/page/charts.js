@@ -51,9 +51,11 @@ function drawRoofline() {
     group.calls++;
     groups.set(key, group);
   }
-  const hot = [...groups.values()].sort((a, b) => b.time * b.calls - a.time * a.calls)
-    .filter((op) => op.time * op.calls > whole / 1000).slice(0, MOST_POINTS);
   const { flops: peak, bandwidth } = data.device, ridge = peak / bandwidth;
+  // Ops on a few bytes lie decades below the roof, and would squeeze the others into a corner.
+  const near = (op) => op.traffic / op.time > bandwidth / 100 || op.flops / op.time > peak / 100;
+  const hot = [...groups.values()].sort((a, b) => b.time * b.calls - a.time * a.calls)
+    .filter((op) => op.time * op.calls > whole / (near(op) ? 1000 : 50)).slice(0, MOST_POINTS);
   const range = (values) => [Math.floor(Math.log10(Math.min(...values))), Math.ceil(Math.log10(Math.max(...values)))];
   const [x0, x1] = range([ridge / 10, ridge * 3, ...hot.map((op) => op.flops / op.traffic)]);
   const [y0, y1] = range([peak, bandwidth * 10 ** x0, ...hot.map((op) => op.flops / op.time)]);
