@@ -14,6 +14,7 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction, noop_context_fn
 
 from fxcost.capture import graph_ops, replay, torch_internals
+from fxcost.capture.handles import Handle
 from fxcost.capture.recorder import Recorder
 from fxcost.capture.tape import Scope
 
@@ -32,6 +33,7 @@ class Patches:
             (places.MODULE_CALL, self._module_call),
             (places.MODULE_BACKWARD_HOOKS, functools.partial(self._backward_hooks, ([], []))),
             (places.MODULE_BACKWARD_PRE_HOOKS, functools.partial(self._backward_hooks, [])),
+            ((torch.nn.Module, "register_parameter"), self._new_parameter),
             (places.CHECKPOINT_GENERATOR, self._checkpoint),
             (places.FUNCTION_LOOKUP, self._function_lookup),
             *((place, self._script_call) for place in places.SCRIPT_CALLS),
@@ -93,6 +95,13 @@ class Patches:
         if original(module) != nothing:
             self._recorder.warn(f"The graph leaves out the backward hooks of {type(module).__name__}.")
         return nothing
+
+    def _new_parameter(self, original: Any, module: torch.nn.Module, name: str, param: Any) -> None:
+        """Forward may build a layer and discard it. Only training its parameters is beyond a graph."""
+        if type(param) is not Handle:
+            return original(module, name, param)
+        self._recorder.created.add(param._value.storage)
+        module._parameters[name] = param  # type: ignore[assignment]
 
     def _checkpoint(self, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
         contexts, inputs = torch_internals.checkpoint_arguments(args, kwargs)

@@ -46,6 +46,7 @@ class Recorder:
         self.autocast_depth = torch_internals.autocast_depth()
         self.under_autocast = False
         self.results: dict[str, Any] = {}
+        self.created: set[Storage] = set()  # of parameters that forward itself made
         self._effects: dict[Any, Effect] = {}
         self._names: dict[str, int] = {}
         self._assigned: dict[Storage, int] = {}  # how many writes it had when `.data` was last assigned
@@ -98,6 +99,8 @@ class Recorder:
                 self._guard(func, effect.template, args, kwargs)
             if effect.answers or not effect.calls:  # a question, not an op
                 return effect.template
+        if self.created and torch.is_grad_enabled():
+            self._refuse_created([value for at, value in enumerate(inputs) if at not in effect.writes])
         if effect.random:
             with self.aside():
                 if kwargs.get("generator") or self.inventory.snapshot.torch_was_seeded():
@@ -174,6 +177,13 @@ class Recorder:
     def _guard(self, func: Callable[..., Any], expected: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if any(self.peek(tensor).varies for tensor in trees.flatten((args, kwargs)).tensors):
             self.call(graph_ops.check_value, (graph_ops.Reading(func, expected, self.where()), *args), kwargs)
+
+    def _refuse_created(self, read: list[Value]) -> None:
+        if any(value.requires_grad and value.storage in self.created for value in read):
+            raise TraceError(
+                f"{self.where()} uses a parameter that forward creates, which a graph would create again at each "
+                "step. Run the model once first, or create the parameter in `__init__`."
+            )
 
     def _mode(self, func: Callable[..., Any]) -> Mode:
         # A trace for CUDA on the CPU has two autocast flags. The model switches autocast by changing either.

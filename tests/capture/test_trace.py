@@ -265,6 +265,23 @@ def test_what_a_graph_cannot_hold_is_refused_or_warned_of():
         fxcost.trace(seeds, x)
 
 
+def test_a_layer_that_forward_builds_may_be_discarded_but_not_trained():
+    def borrows(m, x):
+        layer = nn.Linear(8, 8)
+        layer.weight, layer.bias = m.a.weight, m.a.bias
+        return layer(x)
+
+    def builds(m, x):
+        m.late = nn.Linear(8, 8)
+        return m.late(x)
+
+    assert_faithful(Around(borrows), (torch.randn(4, 8),))
+    model = Around(builds)
+    with pytest.raises(TraceError, match="Run the model once first"):
+        fxcost.trace(model, torch.ones(4, 8))
+    assert not hasattr(model, "late")
+
+
 def test_backward_hooks_are_warned_of():
     model = nn.Linear(8, 8)
     model.register_full_backward_hook(lambda *_: None)
