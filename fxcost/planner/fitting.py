@@ -1,5 +1,6 @@
 """Settling one partition: the least recomputation that fits each rank, checked against exact memory."""
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +14,7 @@ from fxcost.planner.recomputation import NOTHING, Option
 MOST_CHOICES = 96  # kept for a rank as its stages' options are combined
 MOST_CHECKS = 6  # of one rank's exact memory, times the number by which it falls short of SMALL ops
 SMALL = 200
+TINY = 12  # ops on a rank, up to which every set of regions is tried
 
 Choice = tuple[Option, ...]  # one for each of a rank's stages
 
@@ -97,6 +99,9 @@ class _Rank:
         hopeless = self.fixed + self.stepping > self.limit and self.peak(plain) == self.fixed + self.stepping
         if mode == "none" or (mode == "auto" and (hopeless or self.peak(plain) <= self.limit)):
             return plain
+        ops = sum(stop - start for start, stop in self.ranges)
+        if mode == "auto" and ops <= TINY:
+            return self._least()
         choices = self._choices()
         sizes = np.repeat(np.array(self.measure(plain), float)[..., None], len(choices), axis=2)
         sizes[:, HELD] -= np.array([[option.freed for option in choice] for choice in choices]).T
@@ -109,7 +114,7 @@ class _Rank:
 
         # Each exact figure corrects the guesses, which then point at the next choice worth checking.
         exact, best, error = {0: self.peak(plain)}, len(choices), 0.0
-        checks = MOST_CHECKS * max(SMALL // sum(stop - start for start, stop in self.ranges), 1)
+        checks = MOST_CHECKS * max(SMALL // ops, 1)
         doubt = 0.01 * self.limit if checks == MOST_CHECKS else np.inf
         for _ in range(checks):
             likely = [at for at in range(best) if at not in exact and guesses[at] + error <= self.limit + doubt]
@@ -125,6 +130,15 @@ class _Rank:
             exact[leanest] = self.peak(choices[leanest])
             best = min(exact, key=exact.__getitem__)
         return self._trimmed(choices[best]) if checks > MOST_CHECKS and exact[best] <= self.limit else choices[best]
+
+    def _least(self) -> Choice:
+        """Of every choice, the quickest that fits, or else the one that comes nearest."""
+        recomputation, kinds = self.pricing.recomputation, self.pricing.kinds
+        own = (recomputation.every(*span, kinds[stage]) for stage, span in zip(self.stages, self.ranges, strict=True))
+        choices = sorted(itertools.product(*own), key=lambda choice: sum(option.time for option in choice))
+        return next((choice for choice in choices if self.peak(choice) <= self.limit), None) or min(
+            choices, key=self.peak
+        )
 
     def _trimmed(self, choice: Choice) -> Choice:
         """Without the regions that it fits without, the latest first. In a small stage each one counts."""

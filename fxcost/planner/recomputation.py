@@ -90,6 +90,18 @@ class Recomputation:
             self._options[start, stop, kind] = [NOTHING, *sorted(options)]
         return self._options[start, stop, kind]
 
+    def every(self, start: int, stop: int, kind: int) -> list[Option]:
+        """Each set of regions that free something, with its time alone. Their number is exponential in the ops."""
+        firsts, _, allowed = self._candidates(start, stop)
+        sets = [[NOTHING]]  # [ops]: the sets that lie within so many
+        for at in range(stop - start):
+            sets.append(list(sets[at]))
+            for first in firsts[at, allowed[at]].tolist():
+                last = ((first, start + at + 1),)
+                added = self.time(last, kind)
+                sets[-1] += [Option(each.time + added, 0, 0, each.regions + last) for each in sets[first - start]]
+        return sets[-1]
+
     def _priced(self, start: int, stop: int, kind: int, regions: Regions) -> list[Option]:
         """With all of `regions`, and with the first few: later ones free memory without lowering the peak."""
         first, last = np.array(regions).T
@@ -145,8 +157,8 @@ class Recomputation:
         time = before[last] - before[start] + chain.costs[kind, last, FORWARD] * chain.last_replay[last]
         return np.where(last >= start, time, 0.0)
 
-    def _best(self, start: int, stop: int, sizes: list[float], peaks: list[float]) -> list[list[Regions]]:
-        """For each largest size of a region, and each highest peak within one, the best regions at each of PRICES."""
+    def _candidates(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """[last op, length - 1]: where that region of the stage starts, what it frees, and whether it can help."""
         chain = self.chain
         net, inner = (table[start + 1 : stop + 1, 1 : stop - start + 1] for table in self._bytes)
         ends = np.arange(start + 1, stop + 1)[:, None]
@@ -156,7 +168,13 @@ class Recomputation:
         barriers = running_sum(~chain.replayable)
         allowed &= chain.opens[firsts] & (barriers[ends] == barriers[firsts])
         net = np.where(firsts == start, inner, net)  # a stage holds its inputs anyway
-        allowed &= net > 0
+        return firsts, net, allowed & (net > 0)
+
+    def _best(self, start: int, stop: int, sizes: list[float], peaks: list[float]) -> list[list[Regions]]:
+        """For each largest size of a region, and each highest peak within one, the best regions at each of PRICES."""
+        chain, ends = self.chain, np.arange(start + 1, stop + 1)[:, None]
+        firsts, net, allowed = self._candidates(start, stop)
+        inner = self._bytes[1][start + 1 : stop + 1, 1 : stop - start + 1]
         # Every region costs a little, so that of equal choices the one with fewer and shorter regions wins.
         unit = (chain.totals[0, FORWARD] or 1.0) / len(chain)
         times = self._times(firsts, ends, 0) + unit * (1e-3 + 1e-6 * (ends - firsts))

@@ -66,9 +66,11 @@ def all_regions(start, stop):
         yield from (((start, end), *rest) for rest in all_regions(end, stop))
 
 
-def test_recomputation_adds_about_the_least_time_of_any_regions():
-    layers = [(nn.Linear(a, b), nn.GELU()) for a, b in itertools.pairwise([64, 256, 64, 256, 64, 256])]
-    graph = costed(fxcost.trace(nn.Sequential(*itertools.chain(*layers), nn.Linear(256, 1)), torch.ones(4096, 64)))
+@pytest.mark.parametrize("widths", [[64, 256, 64, 256, 64, 256], [512, 128, 64, 64, 32, 128]])
+def test_recomputation_adds_about_the_least_time_of_any_regions(widths):
+    layers = [(nn.Linear(a, b), nn.GELU()) for a, b in itertools.pairwise(widths)]
+    model = nn.Sequential(*itertools.chain(*layers), nn.Linear(widths[-1], 1))
+    graph = costed(fxcost.trace(model, torch.ones(4096, widths[0])))
     chain = CostedFlow.of(graph, whole=True).chain
     timer, plain = Recomputation(chain), chain.measure(0, len(chain), (), False, False).first_backward
     every = [
@@ -77,12 +79,10 @@ def test_recomputation_adds_about_the_least_time_of_any_regions():
     ]
     peak, most = graph.meta["memory"].peak, max(relief for relief, _ in every)
     step = sum(node.meta["time"].forward + node.meta["time"].backward for node in graph.graph.nodes)
-    for share in (0.2, 0.5, 0.8):
+    for share in (0.2, 0.5, 0.8, 0.99):
         lean = costed(passes.Recompute(peak - share * most)(graph).graph_module)
+        assert lean.meta["memory"].peak <= peak - share * most
         added = sum(node.meta["time"].recompute for node in lean.graph.nodes)
         assert added <= min(time for relief, time in every if relief >= share * most) + 0.01 * step, share
-    # At the edge of what any regions can do, it still fits, though not in the least time.
-    edge = peak - 0.99 * most
-    assert costed(passes.Recompute(edge)(graph).graph_module).meta["memory"].peak <= edge
     with pytest.raises(PlanError, match="over the limit"):
         passes.Recompute(peak - 1.01 * most)(graph)
