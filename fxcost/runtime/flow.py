@@ -204,6 +204,8 @@ def ancestors(steps: Iterable[Step | None]) -> list[Step]:
 
 def _needed(tape: Tape, results: Sequence[Value]) -> list[Step]:
     def has_effect(step: Step) -> bool:
+        if step.effect.random:  # even an unused draw moves the generator for those that follow
+            return True
         return step.is_guard or not step.outputs or any(value.storage.kind in STATE_KINDS for value in step.writes)
 
     return ancestors([*(step for step in tape.steps if has_effect(step)), *(value.producer for value in results)])

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxcost
 from fxcost.records.plan import SCHEDULES
+from tests.oracle import gradients
 from tests.runtime.ranks import assert_same_gradients, make_plan, mse, on_ranks, unsplit
 
 
@@ -80,6 +81,12 @@ def frozen_start(m, x):
     return m.c(m.b(hidden))
 
 
+def unused_but_random(m, x):
+    hidden = m.a(x)
+    functional.dropout(m.b(hidden))
+    return m.c(hidden)
+
+
 PATHS = [
     transposed,
     in_place,
@@ -90,6 +97,7 @@ PATHS = [
     weight_apart_from_the_input,
     own_backward_and_checkpoint,
     frozen_start,
+    unused_but_random,
 ]
 
 
@@ -140,6 +148,18 @@ def test_what_crosses_each_cut(path, sent):
     assert [sum(tensor.nbytes for tensor in out) for out in (first, second)] == sent
     torch.testing.assert_close(stages[2](*second), model(x))
     assert [sum(b is model.table for b in stage.buffers()) for stage in stages] == [1, *[path is table_everywhere] * 2]
+
+
+def unused_draw(m, x):
+    hidden = m.a(x)
+    functional.dropout(m.b(hidden))
+    return m.c(functional.dropout(hidden))
+
+
+def test_chained_stages_draw_what_the_model_draws():
+    model, x = Net(unused_draw), torch.randn(4, 8)
+    first, second = make_plan(model, x, ranks=2, microbatches=1, split=["c"]).split(model)
+    torch.testing.assert_close(gradients(lambda x: second(*first(x)), model, (x,)), gradients(model, model, (x,)))
 
 
 def masked(m, x, scale, *, mask, labels):
