@@ -42,6 +42,8 @@ CASES = {
     "spectra": (lambda x: torch.fft.irfft2(torch.fft.rfft2(x).conj() * torch.polar(x[:, :3], x[:, 1:])),),
     "products": (lambda x: torch.tensordot(x, x, 1) + torch.outer(x[0], x[1]) + torch.linalg.multi_dot([x, x, x]),),
     "solvers": (lambda x: torch.linalg.solve(x, x.T) + x.inverse() + torch.linalg.cholesky(x @ x.T + torch.eye(4)),),
+    "factors": (lambda x: (torch.cholesky_solve(x, x.tril() + 1), torch.linalg.lu_factor(x)[0]),),
+    "heavy tails": (lambda x: x + torch.empty(4).cauchy_() * torch.empty(4).log_normal_().geometric_(0.5),),
     "legacy": (lambda x: x.type(torch.FloatTensor) + x.new(4).zero_() + torch.FloatTensor(4).fill_(1) + x.new([1.0]),),
     "numpy": (lambda x: x * torch.from_numpy(numpy.ones(4, "float32")) * numpy.sqrt(4) + torch.tensor(x.shape).sum(),),
     "resampling": (lambda x: [F.interpolate(x[None, None], 6, mode=mode) for mode in ("nearest", "bicubic", "area")],),

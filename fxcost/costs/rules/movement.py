@@ -10,10 +10,10 @@ _FACTORIES = """empty empty_like empty_strided empty_permuted zeros zeros_like o
     triu_indices _efficientzerotensor hann_window hamming_window kaiser_window blackman_window
     fft_fftfreq fft_rfftfreq"""
 _RANDOM = """rand rand_like randn randn_like randint randint_like randperm bernoulli normal uniform random exponential
-    normal_functional poisson"""
+    normal_functional poisson cauchy geometric log_normal"""
 _COPIES = """clone copy _to_copy lift_fresh_copy cat stack _chunk_cat repeat repeat_interleave flip roll rot90 tril triu
     diag_embed block_diag constant_pad_nd pixel_shuffle pixel_unshuffle channel_shuffle native_channel_shuffle im2col
-    _unsafe_view unsafe_split unsafe_split_with_sizes resize set _conj_physical int_repr quantized::cat
+    lu_unpack _unsafe_view unsafe_split unsafe_split_with_sizes resize set _conj_physical int_repr quantized::cat
     reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d"""
 _GATHERS = """embedding index _unsafe_index index_select gather take masked_select scatter index_copy index_fill
     masked_scatter masked_scatter_backward max_unpool2d max_unpool3d slice_scatter select_scatter diagonal_scatter

@@ -34,6 +34,11 @@ def factored_solve(call: OpCall) -> Work:
     return Work(0, 2 * triangular_solve(call).flops)
 
 
+@rule("cholesky_solve")
+def cholesky_solve(call: OpCall) -> Work:
+    return Work(0, 2 * call.results[0].numel * call.args[1].shape[-1])
+
+
 @rule("_linalg_solve_ex")
 def solve(call: OpCall) -> Work:
     return Work(0, lu(call).flops + factored_solve(call).flops)
