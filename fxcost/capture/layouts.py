@@ -27,6 +27,8 @@ def check_operands(call: OpCall) -> None:
     """Meta kernels promote where the real ones refuse."""
     if call.op in _ONE_DTYPE and len({spec.dtype for spec in call.inputs}) > 1:
         raise RuntimeError(f"its operands must have one dtype, but they are {', '.join(map(str, call.inputs))}")
+    if call.op is aten.embedding.default and call.inputs[1].dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(f"its indices must be integers, but they are {call.inputs[1]}")
 
 
 def _ordered(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> TensorSpec:

@@ -80,8 +80,7 @@ def record(
                     template, tensors, _ = trees.flatten(output)
                     outputs = [recorder.value_of(tensor) for tensor in tensors]
                     loss = _loss(recorder, output, required=loss_fn is not None)
-            if inventory.snapshot.drew_from_python():
-                recorder.warn("The model draws from Python's or NumPy's random numbers. The graph keeps one draw.")
+            _warn_of_python_state(recorder)
         except FxcostError:
             raise
         except Exception as error:
@@ -141,6 +140,19 @@ def _backend_of(device: torch.device) -> Backend:
     if device.type == "cuda":
         return Backend("cuda", torch.cuda.get_device_capability(device) if torch.cuda.is_available() else None)
     return Backend()
+
+
+def _warn_of_python_state(recorder: Recorder) -> None:
+    inventory = recorder.inventory
+    if inventory.snapshot.drew_from_python():
+        recorder.warn("The model draws from Python's or NumPy's random numbers. The graph keeps one draw.")
+    params = (value for value in inventory.state.values() if value.storage.kind == "param")
+    written = next((value.name for value in params if value.storage.written), None)
+    if written and (flag := inventory.snapshot.flipped_flag()):
+        recorder.warn(
+            f"Forward writes to {written} and changes `{flag}`, like a set-up that runs once. The graph would repeat "
+            "the write at each step. Run the model once first."
+        )
 
 
 def _check_opaque(opaque: Collection[Any], modules: Collection[str]) -> None:

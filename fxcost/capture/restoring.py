@@ -54,6 +54,14 @@ class Snapshot:
         """A trace draws nothing, so a change comes from the model's own code."""
         return not torch.equal(torch.get_rng_state(), self._random[2])
 
+    def flipped_flag(self) -> str | None:
+        """The name of a boolean attribute that forward changed, as in `self.initialised = True`."""
+        for container, copy in self._filled:
+            for name, before in copy.items() if isinstance(copy, dict) else ():
+                if type(before) is bool and container.get(name) is (not before):
+                    return str(name)
+        return None
+
     def restore(self) -> None:
         for container in self._empty:
             if container:

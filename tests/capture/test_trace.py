@@ -282,6 +282,22 @@ def test_a_layer_that_forward_builds_may_be_discarded_but_not_trained():
     assert not hasattr(model, "late")
 
 
+@pytest.mark.filterwarnings("error::fxcost.errors.FxcostWarning")
+def test_set_up_on_the_first_call_is_warned_of_until_it_has_run():
+    def sets_up(m, x):
+        if not m.ready:
+            m.a.bias.data.copy_(-x.mean(0))
+            m.ready = True
+        return m.a(x)
+
+    model, x = Around(sets_up), torch.randn(4, 8)
+    model.ready = False
+    with pytest.warns(FxcostWarning, match="a.bias and changes `ready`"):
+        fxcost.trace(model, x)
+    model(x)
+    assert_faithful(model, (x,))
+
+
 def test_backward_hooks_are_warned_of():
     model = nn.Linear(8, 8)
     model.register_full_backward_hook(lambda *_: None)
