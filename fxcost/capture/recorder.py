@@ -24,8 +24,8 @@ from fxcost.records import limits
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _CPU = torch.device("cpu")
 _WAY_OUT = (
-    "Give the model real weights and a real example, so that the value can be computed and guarded; "
-    "or pass the module in `opaque=`, with its cost in `rules=`."
+    "Give the model real weights and a real example (--real on the command line), so that the value can be computed "
+    "and guarded; or pass the module in `opaque=`, with its cost in `rules=`."
 )
 
 

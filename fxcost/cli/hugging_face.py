@@ -96,14 +96,19 @@ def example(model: Any, request: "Request") -> dict[str, Any]:
         size = (request.batch or 1, seq)
         if not request.real and size[0] * seq > 2**24:
             return torch.empty(size, dtype=torch.long, device="meta")
-        return torch.randint(text.vocab_size, size, generator=torch.Generator().manual_seed(0))
+        ids = torch.randint(text.vocab_size, size, generator=torch.Generator().manual_seed(0))
+        if isinstance(end := getattr(text, "eos_token_id", None), int) and 0 < end < text.vocab_size:
+            ids[ids == end], ids[:, -1] = 0, end  # a classifier may look for the one end of each sequence
+        return ids
 
     if main == "input_ids":
         if request.shape:
             raise UsageError("This model takes tokens, so --input does not apply. Use --seq.")
         inputs = {main: tokens()}
     else:
-        inputs = {main: request.samples(request.shape or _sample_shape(config, main), model.dtype)}
+        inputs = {
+            main: request.samples(request.shape or _sample_shape(getattr(config, "encoder", config), main), model.dtype)
+        }
     accepted = inspect.signature(model.forward).parameters
     if type(model).__name__.endswith(_LANGUAGE_HEADS) and "labels" in accepted:
         inputs["labels"] = tokens()

@@ -58,14 +58,14 @@ class Request(NamedTuple):
 
 
 def load_model(args: argparse.Namespace, batch: int | None = None, real: bool = False) -> Workload:
-    """`batch` is the default for --batch. Unless `real`, nothing is allocated."""
+    """`batch` is the default for --batch. Unless `real` or --real, nothing is allocated."""
     name: str = args.model
     request = Request(
         batch if args.batch is None else whole_number("--batch", args.batch),
         None if args.seq is None else whole_number("--seq", args.seq),
         None if args.input is None else _parse_shape(args.input),
         None if args.dtype is None else parse_dtype(args.dtype),
-        real,
+        real or args.real,
     )
     try:
         if re.fullmatch(r".+:[\w.]+", name) and not Path(name).exists():
@@ -115,7 +115,10 @@ def _vision_model(name: str, request: Request) -> tuple[Any, tuple[Any, ...], di
         )
         with request.building():
             model = builder(**options)
-        crop = torchvision.models.get_model_weights(name).DEFAULT.transforms.keywords.get("crop_size", 224)
+        preset = torchvision.models.get_model_weights(name).DEFAULT.transforms
+        crop = getattr(preset, "keywords", {}).get("crop_size", 224)
+        if ".segmentation." in builder.__module__:  # a batch norm after global pooling cannot train on one sample
+            request = request._replace(batch=request.batch or 2)
         shape: tuple[int, ...] = (3, crop, crop) if isinstance(crop, int) else (3, 16, *crop)
     elif (timm := installed("timm")) and timm.is_model(name := name.removeprefix("timm/")):
         with request.building():

@@ -25,6 +25,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--optimizer", default="adamw", help="adamw (default), adam, sgd, sgd-momentum, adafactor, none"
     )
     parser.add_argument("--device", help="a name from `fxcost devices`, or a device file (default: this machine)")
+    parser.add_argument("--real", action="store_true", help="allocate random weights, for code that reads values")
     parser.add_argument("--trust-remote-code", action="store_true", help="let a Hugging Face model run its own code")
 
 

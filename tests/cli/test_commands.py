@@ -14,6 +14,9 @@ FACTORIES = """
 import torch
 def bare(): return torch.nn.Linear(6, 4)
 def with_example(): return bare(), torch.randn(2, 6)
+def picky(): return torch.nn.Sequential(bare(), Positive()), torch.randn(2, 6)
+class Positive(torch.nn.Module):
+    def forward(self, x): return x[x > 0]
 def broken(): raise KeyError("oops")
 """
 
@@ -183,3 +186,16 @@ def test_no_color_is_honoured(cli, monkeypatch, request, variable, coloured):
         monkeypatch.setenv(name, value)
     out = cli("show -o x.md", str(request.config.rootpath / "tests/fixtures/plan-v1.json"))[1]
     assert ("\x1b[34m" in out) == coloured
+
+
+def test_a_model_that_reads_values_is_pointed_to_real_weights(cli):
+    status, _, err = cli("analyze mine.py:picky")
+    assert status == 1 and "--real" in err
+    assert cli("analyze mine.py:picky --real -o out.json")[0] == 0
+    assert fxcost.load("out.json").forward.macs == 2 * 6 * 4
+
+
+@pytest.mark.parametrize("model", ["deeplabv3_mobilenet_v3_large", "ssdlite320_mobilenet_v3_large --real --inference"])
+def test_torchvision_beyond_classification(cli, model):
+    status, out, err = cli(f"analyze {model}")
+    assert status == 0 and "Unknown op" not in out, err
