@@ -6,7 +6,6 @@ Each timing is the first call in a fresh process, after imports and after the mo
 """
 
 import argparse
-import json
 import statistics
 import subprocess
 import sys
@@ -56,10 +55,11 @@ def time_once(tool: str, name: str) -> float:
         return time.perf_counter() - start
 
 
-def cold(tool: str, name: str, repeats: int) -> float:
-    command = [sys.executable, "-m", "benchmarks.speed", "--once", tool, name]
-    runs = (subprocess.run(command, capture_output=True, text=True, check=True) for _ in range(repeats))
-    return statistics.median(json.loads(run.stdout) for run in runs)
+def cold(cases: list[tuple[str, str]], repeats: int) -> list[float]:
+    """The median for each (tool, model). They take turns, so that a slow spell of the machine falls on all."""
+    command = [sys.executable, "-m", "benchmarks.speed", "--once"]
+    rounds = [[float(subprocess.check_output([*command, *case])) for case in cases] for _ in range(repeats)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def main() -> None:
@@ -71,9 +71,9 @@ def main() -> None:
         return print(time_once(*options.once))
     print(f"{'model':<18}{'fxcost':>9}{'FlopCounterMode':>17}{'times as fast':>15}")
     for name in MODELS:
-        ours, peer = (cold(tool, name, options.repeats) for tool in ("fxcost", "peer"))
+        ours, peer = cold([("fxcost", name), ("peer", name)], options.repeats)
         print(f"{name:<18}{ours:>8.2f}s{peer:>16.2f}s{peer / ours:>15.1f}", flush=True)
-    few, many = (cold("fxcost", f"llama-3-8b:{layers}", options.repeats) for layers in (32, 320))
+    few, many = cold([("fxcost", f"llama-3-8b:{layers}") for layers in (32, 320)], options.repeats)
     print(f"Llama with 32 and 320 layers: {few:.2f}s and {many:.2f}s, {many / few:.1f} times as long")
 
 

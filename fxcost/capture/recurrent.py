@@ -14,6 +14,7 @@ aten = torch.ops.aten
 
 # Elements kept for backward, in units of the hidden size, for one row of one layer and direction.
 _KEPT = {"lstm": 7, "gru": 7, "rnn_tanh": 1, "rnn_relu": 1}
+_KEPT_WIDE = {"lstm": 9, "gru": 8}  # in 16-bit elements, where the state stays in fp32
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 _PAGE = 4096
 
@@ -27,11 +28,16 @@ class _Sizes(NamedTuple):
     itemsize: int
 
 
-def _unrolled(summary: Summary, cell: str, sizes: _Sizes, layers: int, directions: int) -> Summary:
-    """torch's own loop over the steps, which projects a layer's whole input first. cuDNN is taken to keep as much."""
+def _unrolled(summary: Summary, cell: str, sizes: _Sizes, layers: int, directions: int, wide: bool) -> Summary:
+    """torch's own loop over the steps, which projects a layer's whole input first. cuDNN is taken to keep as much.
+
+    If `wide`, the products are 16-bit and the state that passes from step to step is fp32.
+    """
     column = sizes.rows * sizes.itemsize
-    kept = _KEPT[cell] * sizes.hidden * layers * directions + (layers - 1) * sizes.output
-    forward = _GATES[cell] * sizes.hidden + (directions - 1) * sizes.hidden
+    kept = (_KEPT_WIDE if wide else _KEPT)[cell] * sizes.hidden * layers * directions
+    kept += (layers - 1) * sizes.output * (directions if wide else 1)
+    # Beside the projected input: fp32 states that are not themselves saved, and each direction's own output.
+    forward = (_GATES[cell] + (2 + 6 * (directions - 1) if wide else directions - 1)) * sizes.hidden
     # Backward holds the gates' gradients twice, apart and stacked, as it lets go of what was kept.
     backward = max(0, (2 * _GATES[cell] - _KEPT[cell]) * sizes.hidden + (layers > 1) * sizes.output)
     return summary._replace(workspace=kept * column, scratch=(forward * column, backward * column))
@@ -40,15 +46,17 @@ def _unrolled(summary: Summary, cell: str, sizes: _Sizes, layers: int, direction
 def _onednn(summary: Summary, sizes: _Sizes, layers: int, directions: int) -> Summary:
     """oneDNN's LSTM workspace for each layer and direction: gates, outputs and five tables of states, all padded."""
 
-    def padded(width: int) -> int:
-        width = -(-width // 16) * 16
-        return width + 16 * (width % 256 == 0)
+    def row(width: int, itemsize: int = sizes.itemsize) -> int:
+        line = 64 // itemsize
+        width = -(-width // line) * line
+        return (width + line * (width % 256 == 0)) * itemsize
 
     def workspace(inputs: int) -> int:
-        states = 2 * (sizes.rows + sizes.batch)
-        parts = [sizes.rows * padded(4 * sizes.hidden), sizes.rows * padded(sizes.hidden)]
-        parts += [states * padded(max(inputs, sizes.hidden))] * 3 + [states * sizes.hidden] * 2
-        return sum(-(-part * sizes.itemsize // _PAGE) * _PAGE for part in parts)
+        states, widest = 2 * (sizes.rows + sizes.batch), max(inputs, sizes.hidden)
+        parts = [sizes.rows * row(4 * sizes.hidden), sizes.rows * row(sizes.hidden)]
+        parts += [states * row(widest), states * sizes.hidden * sizes.itemsize]
+        parts += [states * row(widest, 4)] * 2 + [states * sizes.hidden * 4]  # gradients are fp32
+        return sum(-(-part // _PAGE) * _PAGE for part in parts)
 
     output = sizes.rows * sizes.output * sizes.itemsize
     kept = directions * (workspace(sizes.input) + (layers - 1) * workspace(sizes.output)) + (layers - 1) * output
@@ -65,8 +73,17 @@ def _recurrent(cell: str) -> Callable[..., Any]:
         states = list(hx) if cell == "lstm" else [hx]
         if x.shape[-1] != params[0].shape[1] or (x.dtype != params[0].dtype and not _autocast(sandbox)):
             raise RuntimeError(f"a recurrent layer with weight {specs_of(params[0], [])} was given {specs_of(x, [])}")
-        dtype = _autocast(sandbox) or x.dtype
+        plain = cell == "lstm" and not packed and states[0].shape == states[1].shape
+        onednn = plain and sandbox.kind == "cpu" and bool(torch.backends.mkldnn.enabled)
+        dtype, low = _result_dtype(sandbox, cell, states[0], fused=onednn), _autocast(sandbox) or x.dtype
         swap = not packed and args[-1]
+        # What is saved is the sequence in time order and in the products' dtype. Each direction may make its own.
+        twice = both and (x.dtype != low or (swap and not onednn))
+        x = x.to(low, copy=swap and not x.transpose(0, 1).is_contiguous())
+        states, params = [state.to(low) for state in states], [param.to(low) for param in params]
+        hx = states if cell == "lstm" else states[0]
+        args = (*args[:packed], hx, params, *args[packed + 2 :])
+
         rows = x.shape[1::-1] if swap else x.shape[:-1]
         specs = [(*rows, states[0].shape[-1] * (1 + both)), *(tuple(state.shape) for state in states)]
         op = getattr(getattr(aten, cell), "data" if packed else "input")
@@ -78,13 +95,13 @@ def _recurrent(cell: str) -> Callable[..., Any]:
             own.recurrent_backward.default, (cell, x, states, params, biases, layers, both, first_rows, needs)
         )
         sizes = _Sizes(
-            math.prod(rows), states[0].shape[1], x.shape[-1], states[-1].shape[-1], specs[0][-1], dtype.itemsize
+            math.prod(rows), states[0].shape[1], x.shape[-1], states[-1].shape[-1], specs[0][-1], low.itemsize
         )
-        plain = cell == "lstm" and not packed and states[0].shape == states[1].shape
-        if plain and sandbox.kind == "cpu" and torch.backends.mkldnn.enabled:
+        if onednn:
             summary = _onednn(Summary(forward, backward), sizes, layers, 1 + both)
         else:
-            summary = _unrolled(Summary(forward, backward), cell, sizes, layers, 1 + both)
+            summary = _unrolled(Summary(forward, backward), cell, sizes, layers, 1 + both, wide=dtype != low)
+        summary = summary._replace(workspace=summary.workspace + twice * x.numel() * low.itemsize)
         output, *last = summarise(sandbox, summary, inputs)
         return (output.transpose(0, 1) if swap else output, *last)
 
@@ -97,14 +114,19 @@ def _cell(cell: str) -> Callable[..., Any]:
         params = [weight for weight in weights if weight is not None]
         if x.shape[-1] != params[0].shape[1] or x.shape[0] != states[0].shape[0]:
             raise RuntimeError(f"a recurrent cell with weight {specs_of(params[0], [])} was given {specs_of(x, [])}")
-        specs = [TensorSpec.contiguous(tuple(state.shape), _autocast(sandbox) or x.dtype) for state in states]
+        dtype, low = _result_dtype(sandbox, cell, states[-1], fused=False), _autocast(sandbox) or x.dtype
+        x, states, params = x.to(low), [state.to(low) for state in states], [param.to(low) for param in params]
+        hx, weights = states if cell == "lstm" else states[0], (*params, *[None] * (len(weights) - len(params)))
+        specs = [TensorSpec.contiguous(tuple(state.shape), dtype) for state in states]
         forward = op_call(getattr(aten, f"{cell}_cell").default, (x, hx, *weights), specs)
         inputs = [x, *states, *params]
         needs = [tensor.requires_grad for tensor in inputs]
         backward = op_call(
             own.recurrent_backward.default, (cell, x, states, params, len(params) > 2, 1, False, x.shape[:1], needs)
         )
-        kept = (_KEPT[cell] - len(states)) * specs[0].nbytes
+        # Of all that a step keeps, its states are saved as inputs, and its output as the next step's input.
+        units = _KEPT[cell] - len(states) if dtype == low else _KEPT_WIDE[cell] - len(states) - 2
+        kept = units * specs[0].numel * low.itemsize
         outputs = summarise(sandbox, Summary(forward, backward, saves_outputs=(0,), workspace=kept), inputs)
         return outputs if cell == "lstm" else outputs[0]
 
@@ -113,6 +135,13 @@ def _cell(cell: str) -> Callable[..., Any]:
 
 def _autocast(sandbox: Sandbox) -> torch.dtype | None:
     return torch.get_autocast_dtype(sandbox.kind) if torch.is_autocast_enabled(sandbox.kind) else None
+
+
+def _result_dtype(sandbox: Sandbox, cell: str, state: torch.Tensor, fused: bool) -> torch.dtype:
+    """In the CPU's loop autocast reaches only the products, so gates that scale the old state keep its dtype."""
+    if sandbox.kind == "cpu" and not fused and _GATES[cell] > 1:
+        return state.dtype
+    return _autocast(sandbox) or state.dtype
 
 
 def _rearranged(sandbox: Sandbox, x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

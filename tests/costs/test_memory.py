@@ -133,6 +133,20 @@ def test_recurrent_layers(cls, options):
     assert found.peak == pytest.approx(real.peak, rel=0.03)
 
 
+@pytest.mark.parametrize("cls", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("options", [{}, {"num_layers": 2, "bidirectional": True, "batch_first": True}])
+def test_what_recurrent_layers_save_and_return_under_autocast(cls, options):
+    if cls is nn.LSTM and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("oneDNN has no bf16 LSTM for this CPU")
+    model, x = cls(32, 64, **options), torch.randn(100, 100, 32)
+    report = fxcost.analyze(model, x, device="cpu", optimizer=None, autocast=torch.bfloat16)
+    real = oracle.real_memory(model, (x,), autocast=torch.bfloat16)
+    assert report.memory.saved == pytest.approx(real.saved, rel=0.01)
+    with torch.autocast("cpu"):
+        dtype = model(x)[0].dtype
+    assert report.graph_module.graph.output_node().all_input_nodes[0].meta["val"].dtype == dtype
+
+
 def test_the_profile_explains_the_peak():
     report = fxcost.analyze(*zoo.build("resnet", batch=32), device="cpu", optimizer=None)
     profile = report.memory_profile

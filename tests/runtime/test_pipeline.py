@@ -124,6 +124,25 @@ def test_what_cannot_work_raises_on_every_rank_and_loses_nothing(tmp_path):
     on_ranks(2, _refusals, tmp_path)
 
 
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (2 if self.bias.sum() > 0 else 3)
+
+
+def _stale_branch():
+    model, (x, y) = Branching(8, 8), torch.randn(2, 4, 8)
+    nn.init.ones_(model.bias)
+    pipe = make_plan(model, x, loss_fn=mse, target=y, microbatches=2).pipeline(model)
+    torch.testing.assert_close(pipe.step(x, target=y), mse(model(x), y))
+    nn.init.constant_(model.bias, -1)
+    with pytest.raises(fxcost.FxcostError, match=r"Branching at .*test_pipeline.py"):
+        pipe.step(x, target=y)
+
+
+def test_a_branch_on_weights_that_have_changed_raises_with_its_line():
+    on_ranks(1, _stale_branch)
+
+
 def test_without_a_process_group():
     model = mlp()
     with pytest.raises(fxcost.FxcostError, match="init_process_group"):
