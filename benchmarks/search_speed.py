@@ -42,7 +42,7 @@ def main() -> None:
     for name in options.models:
         command = [sys.executable, "-m", "benchmarks.search_speed", "--once", name]
         ours, rest = subprocess.check_output(command, text=True).split(" ", 1)
-        peer = speed.cold("peer", name, 1)
+        (peer,) = speed.cold([("peer", name)], 1)
         print(f"{name}: {float(ours):.1f}s against {peer:.1f}s, {float(ours) / peer:.2f} times as long; {rest}", end="")
 
 

@@ -26,6 +26,7 @@ def build(name: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
 
     from fxcost.cli.hugging_face import PRESETS
 
+    transformers.logging.set_verbosity_error()
     preset, _, layers = name.partition(":")
     config = transformers.AutoConfig.for_model(**PRESETS[preset], use_cache=False)
     config.num_hidden_layers = int(layers or config.num_hidden_layers)
@@ -64,7 +65,7 @@ def cold(cases: list[tuple[str, str]], repeats: int) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--once", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.once:

@@ -1,5 +1,6 @@
 """What autograd runs for a list of steps, in its order: each step's backward, and each region's recomputation."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -74,6 +75,7 @@ def backward_pass(steps: Sequence[Step], seeds: Sequence[Value], regions: Region
     return actions
 
 
+@functools.lru_cache(maxsize=256)
 def _sum(first: TensorSpec, second: TensorSpec) -> OpCall:
     with torch_internals.clean_slate():
         return infer(torch.ops.aten.add.Tensor, (first, second), (), "cpu").call
