@@ -1,6 +1,6 @@
 """The full search beside one forward and backward under torch's FlopCounterMode on fake tensors.
 
-python -m benchmarks.search_speed [MODEL ...]
+python -m benchmarks.search_speed [MODEL ...] [--repeats N]
 
 Each timing is the first call in a fresh process, after imports and after the model is built. Nothing is
 pinned. The batch has four sequences of 4,096 tokens for each H100, and the weights are bf16.
@@ -8,6 +8,7 @@ pinned. The batch has four sequences of 4,096 tokens for each H100, and the weig
 
 import argparse
 import resource
+import statistics
 import subprocess
 import sys
 import time
@@ -35,15 +36,20 @@ def search_once(name: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(RANKS), metavar="MODEL")
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--once", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.once:
         return print(search_once(options.once))
     for name in options.models:
         command = [sys.executable, "-m", "benchmarks.search_speed", "--once", name]
-        ours, rest = subprocess.check_output(command, text=True).split(" ", 1)
-        (peer,) = speed.cold([("peer", name)], 1)
-        print(f"{name}: {float(ours):.1f}s against {peer:.1f}s, {float(ours) / peer:.2f} times as long; {rest}", end="")
+        searches, passes = [], []
+        for _ in range(options.repeats):  # in turns, so that a slow spell of the machine falls on both
+            seconds, rest = subprocess.check_output(command, text=True).strip().split(" ", 1)
+            searches.append(float(seconds))
+            passes += speed.cold([("peer", name)], 1)
+        ours, peer = statistics.median(searches), statistics.median(passes)
+        print(f"{name}: {ours:.1f}s against {peer:.1f}s, {ours / peer:.2f} times as long; {rest}", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from fxcost.api.assembly import report_record
 from fxcost.api.options import Options
 from fxcost.api.plan import Plan
 from fxcost.api.plan_assembly import plan_record
-from fxcost.capture import annotations
+from fxcost.capture import annotations, collector
 from fxcost.capture.recording import as_callable
 from fxcost.costs.optimizers import Optimizer
 from fxcost.errors import FxcostWarning, GuardError, TraceError, UsageError
@@ -90,6 +90,7 @@ def devices_of(device: Any, ranks: int) -> list[Device]:
     return [resolve_device(each) for each in device]
 
 
+@collector.paused()
 def plan_over(
     grid: Sequence[tuple[int, int]],
     model: Any,

@@ -143,4 +143,5 @@ class RangeMax:
 
     def __call__(self, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
         level = np.frexp(stop - start)[1] - 1
-        return np.maximum(self._table[level, start], self._table[level, stop - (1 << level)])
+        row = level * self._table.shape[1]  # a flat `take` is far quicker than indexing by two arrays
+        return np.maximum(self._table.take(row + start), self._table.take(row + stop - (1 << level)))
