@@ -147,6 +147,12 @@ def test_what_recurrent_layers_save_and_return_under_autocast(cls, options):
     assert report.graph_module.graph.output_node().all_input_nodes[0].meta["val"].dtype == dtype
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_what_an_lstm_saves_in_dtypes_that_onednn_may_not_take(dtype):
+    model, x = nn.LSTM(32, 64, dtype=dtype), torch.randn(100, 16, 32, dtype=dtype)
+    assert memory(model, x, optimizer=None).saved == pytest.approx(oracle.real_memory(model, (x,)).saved, rel=0.01)
+
+
 def test_the_profile_explains_the_peak():
     report = fxcost.analyze(*zoo.build("resnet", batch=32), device="cpu", optimizer=None)
     profile = report.memory_profile
