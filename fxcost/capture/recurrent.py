@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fxcost.capture import torch_internals
 from fxcost.capture.sandbox import Sandbox, specs_of
 from fxcost.capture.specs import TensorSpec
 from fxcost.capture.stand_ins import READ_ARGUMENTS, STAND_INS, Summary, op_call, own, summarise
@@ -43,17 +44,6 @@ def _unrolled(summary: Summary, cell: str, sizes: _Sizes, layers: int, direction
     return summary._replace(workspace=kept * column, scratch=(forward * column, backward * column))
 
 
-def _onednn_takes(dtype: torch.dtype) -> bool:
-    """Whether this machine gives oneDNN an LSTM whose input has this dtype."""
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
-        return False
-    if dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    if dtype == torch.float16:
-        return not torch.is_grad_enabled() and bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
-    return dtype == torch.float32
-
-
 def _onednn(summary: Summary, sizes: _Sizes, layers: int, directions: int) -> Summary:
     """oneDNN's LSTM workspace for each layer and direction: gates, outputs and five tables of states, all padded."""
 
@@ -85,7 +75,7 @@ def _recurrent(cell: str) -> Callable[..., Any]:
         if x.shape[-1] != params[0].shape[1] or (x.dtype != params[0].dtype and not _autocast(sandbox)):
             raise RuntimeError(f"a recurrent layer with weight {specs_of(params[0], [])} was given {specs_of(x, [])}")
         plain = cell == "lstm" and not packed and states[0].shape == states[1].shape
-        onednn = plain and sandbox.kind == "cpu" and _onednn_takes(x.dtype)
+        onednn = plain and sandbox.kind == "cpu" and torch_internals.onednn_takes_lstm(x.dtype)
         dtype, low = _result_dtype(sandbox, cell, states[0], fused=onednn), _autocast(sandbox) or x.dtype
         swap = not packed and args[-1]
         # What is saved is the sequence in time order and in the products' dtype. Each direction may make its own.
