@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import published
-from fxcost.costs.timing_fit import Samples
+from fxcost.costs.time.fit import Samples
 from fxcost.hardware import factors
 from fxcost.hardware.catalogue import resolve_device
 from fxcost.records.files import write_atomically

@@ -12,8 +12,7 @@ import warnings
 import torch
 
 import fxcost
-from fxcost.cli.models import load_model
-from fxcost.cli.options import add_model_arguments
+from fxcost.models.loading import Request, load_model
 from tests.zoo import UNet
 
 # MODEL, the size of a micro-batch, and the sequence length.
@@ -31,10 +30,7 @@ def workload(name: str, batch: int, seq: int | None) -> tuple:
     if name == "unet":
         with fxcost.MetaTensorMode():
             return UNet((64, 128, 256, 512, 1024)).bfloat16(), torch.empty(batch, 3, 512, 512, dtype=torch.bfloat16), {}
-    parser = argparse.ArgumentParser()
-    add_model_arguments(parser)
-    parser.set_defaults(batch=batch, seq=seq, dtype="bf16")
-    return load_model(parser.parse_args([name]))[1:]
+    return load_model(name, Request(batch=batch, seq=seq, dtype=torch.bfloat16))[1:]
 
 
 def main() -> None:

@@ -19,14 +19,14 @@ import torch
 from rich.progress import track
 
 import fxcost
-from fxcost.capture import annotations
-from fxcost.capture.specs import OpCall, TensorSpec
-from fxcost.costs.timing import op_load, optimizer_load
-from fxcost.costs.timing_fit import Sample, Samples
-from fxcost.costs.work import Work
+from fxcost.costs.counts.work import Work
+from fxcost.costs.time.fit import Sample, Samples
+from fxcost.costs.time.op_time import op_load, optimizer_load
 from fxcost.hardware.catalogue import resolve_device
 from fxcost.hardware.factors import FACTORS
 from fxcost.hardware.links import Link
+from fxcost.ir import annotations
+from fxcost.ir.specs import OpCall, TensorSpec
 from fxcost.passes.estimate_time import step_calls
 
 aten = torch.ops.aten

@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import published
-from fxcost.costs.timing import factors_of
-from fxcost.costs.timing_fit import Samples
+from fxcost.costs.time.fit import Samples
+from fxcost.costs.time.op_time import factors_of
 from fxcost.hardware.catalogue import resolve_device
 
 FOLDS = 5

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from fxcost.api.planning import plan
     from fxcost.api.report import Report
     from fxcost.capture.meta_mode import MetaTensorMode
-    from fxcost.costs.optimizers import Optimizer
-    from fxcost.costs.registry import register_rule
+    from fxcost.costs.counts.registry import register_rule
+    from fxcost.costs.memory.optimizers import Optimizer
     from fxcost.hardware.device import Device
+    from fxcost.ir.batches import get_batch_size, get_micro_batch, merge_batch
     from fxcost.planner.simulation import simulate
-    from fxcost.runtime.batches import get_batch_size, get_micro_batch, merge_batch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,11 +48,11 @@ _HOMES = {
     "api.planning": ("plan",),
     "api.report": ("Report",),
     "capture.meta_mode": ("MetaTensorMode",),
-    "costs.optimizers": ("Optimizer",),
-    "costs.registry": ("register_rule",),
+    "costs.memory.optimizers": ("Optimizer",),
+    "costs.counts.registry": ("register_rule",),
     "hardware.device": ("Device",),
     "planner.simulation": ("simulate",),
-    "runtime.batches": ("get_batch_size", "get_micro_batch", "merge_batch"),
+    "ir.batches": ("get_batch_size", "get_micro_batch", "merge_batch"),
 }
 
 

@@ -10,28 +10,28 @@ import numpy as np
 import torch
 from torch import fx
 
-from fxcost.capture import annotations
-from fxcost.capture.specs import OpCall, TensorSpec
-from fxcost.capture.tape import Step, Storage, Value
-from fxcost.costs.backward import seeds_of
-from fxcost.costs.optimizers import Optimizer, OptimizerCost, optimizer_cost
-from fxcost.costs.stage_memory import StageLiveness, relayed_bytes
-from fxcost.costs.timing import op_time, optimizer_time
-from fxcost.costs.work import Work
+from fxcost.costs.counts.backward import seeds_of
+from fxcost.costs.counts.work import Work
+from fxcost.costs.memory.optimizers import Optimizer, OptimizerCost, optimizer_cost
+from fxcost.costs.time.op_time import op_time, optimizer_time
 from fxcost.errors import UsageError
 from fxcost.hardware.device import Device
 from fxcost.hardware.links import all_reduce_time, link_between
+from fxcost.ir import annotations
+from fxcost.ir.specs import OpCall, TensorSpec
+from fxcost.ir.tape import Step, Storage, Value
 from fxcost.passes.estimate_time import TimeEstimate
 from fxcost.planner import chain as column
 from fxcost.planner.chain import Activation, Chain, Regions, Shared
 from fxcost.planner.fitting import Layout
 from fxcost.planner.occupancy import StageMemory
 from fxcost.planner.pricing import Cluster
-from fxcost.runtime.deferral import deferrable
-from fxcost.runtime.flow import Flow, Piece
-from fxcost.runtime.outline import Outline
-from fxcost.runtime.placement import Sketch
-from fxcost.runtime.stages import regions_of, replayable
+from fxcost.stages.dataflow import Dataflow, StageContents
+from fxcost.stages.deferral import deferrable
+from fxcost.stages.liveness import StageLiveness, relayed_bytes
+from fxcost.stages.modules import regions_of, replayable
+from fxcost.stages.outline import Outline
+from fxcost.stages.placement import PlannedStage
 
 
 def cluster_of(devices: Sequence[Device], replicas: int, resident: int, memory_limit: int | None) -> Cluster:
@@ -62,7 +62,7 @@ class CostedFlow:
         self.tape = tape = times[0].tape
         self.optimizer, self._whole = optimizer, whole
         roots = seeds_of(tape)
-        self.flow = flow = Flow(tape, tape.outputs if whole or not roots else roots, roots)
+        self.flow = flow = Dataflow(tape, tape.outputs if whole or not roots else roots, roots)
         if not flow.ops:
             raise UsageError(f"The outputs of {tape.name} need no op, so there is nothing to plan. Check its forward.")
         self._devices = [estimate.device for estimate in times]
@@ -97,7 +97,7 @@ class CostedFlow:
         inside = np.any([(users >= start) & (users < stop) for start, stop in ranges], axis=0)
         return [values[index] for index in np.unique(owners[inside])]
 
-    def sketches(self, layout: Layout) -> list[Sketch]:
+    def sketches(self, layout: Layout) -> list[PlannedStage]:
         """The stages in terms of the tape's steps and the model's names."""
         ops, sketches = self.flow.ops, []
         for at, (start, stop) in enumerate(itertools.pairwise(layout.cuts)):
@@ -105,7 +105,9 @@ class CostedFlow:
             names = tuple(name for name, value in self.tape.state.items() if value in own)
             regions = tuple((ops[first].index, ops[last - 1].index + 1) for first, last in layout.options[at].regions)
             rank = int(layout.pricing.events.placement[at])
-            sketches.append(Sketch(rank, ops[start].index if at else 0, self.outline.cut_name(start), names, regions))
+            sketches.append(
+                PlannedStage(rank, ops[start].index if at else 0, self.outline.cut_name(start), names, regions)
+            )
         return sketches
 
     def trained(self, values: Sequence[Value]) -> list[TensorSpec]:
@@ -169,7 +171,7 @@ class CostedFlow:
             measure=functools.cache(self._measure_once),
             optimizer_peak=lambda ranges: self._update(self.trained(self.state(ranges))).temporary,
         )
-        working = self._simulate(self._piece(0, count), (), {}).working
+        working = self._simulate(self._contents(0, count), (), {}).working
         chain.working = np.maximum(np.array([working[step] for step in flow.ops]) - chain.kept[1:], 0)
         return chain
 
@@ -221,23 +223,25 @@ class CostedFlow:
                 row[column.LATE_ACCUMULATE] = row[column.ACCUMULATE] * late
         return costs
 
-    def _piece(self, start: int, stop: int) -> Piece:
-        piece = self.flow.piece(start, stop, start == 0, stop == len(self.flow.ops))
-        return piece._replace(steps=self.tape.steps, inputs=self.tape.inputs) if self._whole else piece
+    def _contents(self, start: int, stop: int) -> StageContents:
+        contents = self.flow.contents(start, stop, start == 0, stop == len(self.flow.ops))
+        return contents._replace(steps=self.tape.steps, inputs=self.tape.inputs) if self._whole else contents
 
-    def _simulate(self, piece: Piece, regions: Regions, deferred: dict[Step, tuple[Value, Value]]) -> StageLiveness:
-        steps = set(piece.steps)
+    def _simulate(
+        self, contents: StageContents, regions: Regions, deferred: dict[Step, tuple[Value, Value]]
+    ) -> StageLiveness:
+        steps = set(contents.steps)
         return StageLiveness(
             self.tape,
-            piece.steps,
-            [value for value, _ in piece.received],
-            piece.inputs,
-            [value for value, _ in piece.sent],
-            [value for value, grad in piece.sent if grad],
-            regions=regions_of(self.flow, piece.steps, regions),
+            contents.steps,
+            [value for value, _ in contents.received],
+            contents.inputs,
+            [value for value, _ in contents.sent],
+            [value for value, grad in contents.sent if grad],
+            regions=regions_of(self.flow, contents.steps, regions),
             deferred=deferred,
             packed=[
-                v for v, _ in piece.sent if v.producer in steps and not v.spec.dense and v not in self.flow.results
+                v for v, _ in contents.sent if v.producer in steps and not v.spec.dense and v not in self.flow.results
             ],
         )
 
@@ -250,14 +254,14 @@ class CostedFlow:
         return self._measured[key]
 
     def _measure(self, start: int, stop: int, regions: Regions, split: bool, local: bool) -> StageMemory:
-        piece = self._piece(start, stop)
-        deferred = {step: self._deferred[step] for step in piece.steps if split and step in self._deferred}
-        whole = self._simulate(piece, regions, {})
-        half = self._simulate(piece, regions, deferred) if deferred else whole
+        contents = self._contents(start, stop)
+        deferred = {step: self._deferred[step] for step in contents.steps if split and step in self._deferred}
+        whole = self._simulate(contents, regions, {})
+        half = self._simulate(contents, regions, deferred) if deferred else whole
         waiting, weight_peaks = half.weight_half()
-        received, seeds = [value for value, _ in piece.received], [value for value, grad in piece.sent if grad]
-        written = {value.storage for step in piece.steps for value in step.writes}
-        copies = [value for value in (*received, *piece.inputs) if value.storage in written and not self._whole]
+        received, seeds = [value for value, _ in contents.received], [value for value, grad in contents.sent if grad]
+        written = {value.storage for step in contents.steps for value in step.writes}
+        copies = [value for value in (*received, *contents.inputs) if value.storage in written and not self._whole]
         arriving = sum(value.spec.nbytes for value in received)
         extra = sum(value.spec.nbytes for value in copies) - arriving * local
         backward = extra + relayed_bytes(received, seeds)
@@ -266,7 +270,7 @@ class CostedFlow:
             waiting,
             arriving * (not local),
             sum(value.spec.nbytes for value in seeds),
-            sum(value.spec.nbytes for value, grad in piece.received if grad),
+            sum(value.spec.nbytes for value, grad in contents.received if grad),
             half.grads - half.late_grads,
             half.late_grads,
             whole.forward_peak + extra,

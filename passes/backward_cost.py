@@ -5,10 +5,10 @@ from typing import NamedTuple
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from fxcost.capture import annotations
-from fxcost.capture.tape import Tape
-from fxcost.costs.backward import BackwardStep, backward_pass, seeds_of
-from fxcost.costs.counting import Calls, Counter, unknown_ops, warn_of_unknown
+from fxcost.costs.counts.backward import BackwardStep, backward_pass, seeds_of
+from fxcost.costs.counts.counting import Calls, Counter, unknown_ops, warn_of_unknown
+from fxcost.ir import annotations
+from fxcost.ir.tape import Tape
 from fxcost.records.report import Cost
 
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from fxcost.capture import annotations
-from fxcost.capture.tape import Tape
-from fxcost.costs.counting import Calls, Counter, unknown_ops, warn_of_unknown
+from fxcost.costs.counts.counting import Calls, Counter, unknown_ops, warn_of_unknown
+from fxcost.ir import annotations
+from fxcost.ir.tape import Tape
 from fxcost.records.report import Cost
 
 

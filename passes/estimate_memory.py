@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from fxcost.capture import annotations
-from fxcost.capture.tape import Tape
-from fxcost.costs.backward import seeds_of
-from fxcost.costs.liveness import Liveness
-from fxcost.costs.optimizers import Optimizer, as_optimizer
+from fxcost.costs.counts.backward import seeds_of
+from fxcost.costs.memory.liveness import Liveness
+from fxcost.costs.memory.optimizers import Optimizer, as_optimizer
 from fxcost.hardware.catalogue import resolve_device
+from fxcost.ir import annotations
+from fxcost.ir.tape import Tape
 from fxcost.passes.shape_prop import tape_for
 from fxcost.records.report import Memory, NodeMemory
 

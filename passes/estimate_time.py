@@ -6,13 +6,13 @@ from typing import NamedTuple
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from fxcost.capture import annotations
-from fxcost.capture.tape import Tape
-from fxcost.costs.counting import Calls, Counted
-from fxcost.costs.timing_measured import Clock
+from fxcost.costs.counts.counting import Calls, Counted
+from fxcost.costs.time.measured import Clock
 from fxcost.hardware.catalogue import DeviceSpec, resolve_device
 from fxcost.hardware.device import Device
 from fxcost.hardware.store import Store
+from fxcost.ir import annotations
+from fxcost.ir.tape import Tape
 from fxcost.passes.backward_cost import count_backward
 from fxcost.passes.count_flops import count_forward
 from fxcost.passes.shape_prop import tape_for

@@ -3,7 +3,7 @@
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from fxcost.capture import annotations
+from fxcost.ir import annotations
 from fxcost.kernels.contractions import find_contractions
 from fxcost.kernels.rewriting import rewritten
 from fxcost.passes.shape_prop import ShapeProp

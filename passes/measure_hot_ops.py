@@ -10,10 +10,10 @@ from rich.progress import Progress
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from fxcost.capture import annotations
 from fxcost.errors import FxcostWarning, UsageError
 from fxcost.hardware.catalogue import DeviceSpec, device_at_hand
 from fxcost.hardware.store import Store
+from fxcost.ir import annotations
 from fxcost.kernels import hot_ops
 from fxcost.passes.estimate_time import EstimateTime, step_calls
 from fxcost.records.files import PathLike
@@ -24,7 +24,7 @@ _SAVE_EVERY = 5.0  # seconds, so that a killed run loses little
 
 class Measured(NamedTuple):
     hardware: str
-    outcomes: tuple[hot_ops.Outcome, ...]
+    outcomes: tuple[hot_ops.JobResult, ...]
     share: float
 
     @property

@@ -7,15 +7,15 @@ import numpy as np
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from fxcost.capture import annotations
 from fxcost.errors import PlanError
+from fxcost.ir import annotations
 from fxcost.passes._chain import CostedFlow, cluster_of
 from fxcost.planner.chain import Chain
 from fxcost.planner.choices import Choices
 from fxcost.planner.events import check_size
 from fxcost.planner.fitting import Layout
 from fxcost.planner.schedules import LOOPED, V_SHAPED, allows
-from fxcost.planner.search import Outcome, Request, Shape, search
+from fxcost.planner.search import Request, SearchResult, Shape, search
 from fxcost.records.limits import MAX_RANKS, whole_number
 from fxcost.records.units import format_bytes
 
@@ -92,7 +92,7 @@ def best_layouts(
         flows[found.chain] = found
         return found.chain
 
-    def run(choices: Choices, shapes: Sequence[Shape], **options: Any) -> Outcome:
+    def run(choices: Choices, shapes: Sequence[Shape], **options: Any) -> SearchResult:
         names = choices.split
         split = names if isinstance(names, str) else lambda chain: flows[chain].outline.positions(names)
         return search(

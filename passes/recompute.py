@@ -3,9 +3,9 @@
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from fxcost.capture import annotations
-from fxcost.capture.tracing import graph_of
+from fxcost.capture.graph_tapes import graph_of
 from fxcost.errors import PlanError
+from fxcost.ir import annotations
 from fxcost.passes._chain import CostedFlow, cluster_of
 from fxcost.planner.events import Events
 from fxcost.planner.fitting import settle
@@ -13,7 +13,7 @@ from fxcost.planner.partition import edges
 from fxcost.planner.pricing import Pricing
 from fxcost.planner.recomputation import Recomputation
 from fxcost.records.units import format_bytes, parse_bytes
-from fxcost.runtime.stages import regions_of
+from fxcost.stages.modules import regions_of
 
 
 class Recompute(PassBase):

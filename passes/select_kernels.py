@@ -7,13 +7,13 @@ import torch
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from fxcost.capture import annotations
-from fxcost.capture.tape import Step, Tape
-from fxcost.costs.counting import Counter
-from fxcost.costs.timing_measured import signature_of
+from fxcost.costs.counts.counting import Counter
+from fxcost.costs.time.measured import signature_of
 from fxcost.errors import FxcostWarning
 from fxcost.hardware.catalogue import DeviceSpec, device_at_hand
 from fxcost.hardware.store import Store
+from fxcost.ir import annotations
+from fxcost.ir.tape import Step, Tape
 from fxcost.kernels.candidates import Group, groups_of, hottest
 from fxcost.kernels.rewriting import rewritten
 from fxcost.kernels.stopwatch import Stopwatch

@@ -7,12 +7,13 @@ import torch
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from fxcost.capture import annotations, torch_internals
-from fxcost.capture.signatures import Backend
-from fxcost.capture.tape import Storage, Tape, Value
-from fxcost.capture.tracing import tape_of
+from fxcost.capture.graph_tapes import tape_of
 from fxcost.hardware.catalogue import resolve_device
 from fxcost.hardware.device import Device
+from fxcost.ir import annotations
+from fxcost.ir.signatures import Backend
+from fxcost.ir.tape import Storage, Tape, Value
+from fxcost.torch_compat import internals
 
 
 class ShapeProp(PassBase):
@@ -36,7 +37,7 @@ class ShapeProp(PassBase):
         own = {"trace": tape} if tape is annotations.peek(graph_module, "trace") else {}
         annotations.start(graph_module, {"example": tape, "ShapeProp": tape, **own})
         storages: dict[Storage, torch.UntypedStorage] = {}
-        with torch_internals.clean_slate():
+        with internals.clean_slate():
             for node in graph_module.graph.nodes:
                 result, old = tape.results.get(node.name), node.meta.get("val")
                 if result is None or node.op == "output":
@@ -63,7 +64,7 @@ def _meta(value: Value, storages: dict[Storage, torch.UntypedStorage]) -> torch.
     if value.storage not in storages:
         storages[value.storage] = torch.UntypedStorage(value.storage.nbytes, device="meta")
     shape, stride, dtype = value.spec
-    tensor = torch_internals.meta_view(storages[value.storage], value.offset, shape, stride, dtype)
+    tensor = internals.meta_view(storages[value.storage], value.offset, shape, stride, dtype)
     return tensor.requires_grad_() if value.requires_grad else tensor
 
 
@@ -71,6 +72,6 @@ def _is_foreign_twin(old: Any, new: Any) -> bool:
     """Other tools need their own fake tensors back, with their symbolic sizes."""
     if isinstance(old, tuple | list) and isinstance(new, tuple):
         return len(old) == len(new) and all(map(_is_foreign_twin, old, new))
-    if not (isinstance(old, torch_internals.FakeTensor) and isinstance(new, torch.Tensor)):
+    if not (isinstance(old, internals.FakeTensor) and isinstance(new, torch.Tensor)):
         return False
-    return old.dtype == new.dtype and tuple(map(torch_internals.size_hint, old.shape)) == new.shape
+    return old.dtype == new.dtype and tuple(map(internals.size_hint, old.shape)) == new.shape

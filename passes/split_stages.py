@@ -6,10 +6,10 @@ import operator
 from torch import fx, nn
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from fxcost.capture import annotations
-from fxcost.runtime.flow import Flow
-from fxcost.runtime.placement import place
-from fxcost.runtime.stages import chained_modules
+from fxcost.ir import annotations
+from fxcost.stages.dataflow import Dataflow
+from fxcost.stages.modules import chained_modules
+from fxcost.stages.placement import place
 
 
 class SplitStages(PassBase):
@@ -24,7 +24,7 @@ class SplitStages(PassBase):
     def call(self, graph_module: fx.GraphModule) -> PassResult:
         costed, layout = annotations.peek(graph_module, "PartitionStages")
         tape, stages = costed.tape, costed.sketches(layout)
-        flow = Flow(tape, tape.outputs)
+        flow = Dataflow(tape, tape.outputs)
         found = place([(step.module, step.op) for step in tape.steps], stages, flow)
         modules = chained_modules(flow, found.cuts, found.regions, [stage.state for stage in stages])
 

@@ -7,19 +7,26 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 BASE = {"errors", "records"}
-BELOW_PASSES = {"planner", "hardware", "capture", "costs", "kernels", "runtime"}
+TAPES = {"torch_compat", "ir"}
+COSTING = TAPES | {"probing", "hardware", "costs"}
+BELOW_PASSES = COSTING | {"capture", "planner", "stages", "kernels"}
 MAY_IMPORT = {
     "records": set(),
-    "planner": set(),
     "hardware": set(),
-    "capture": set(),
-    "costs": {"capture", "hardware"},
-    "kernels": {"capture", "costs", "hardware"},
-    "runtime": {"capture", "planner", "kernels"},
+    "planner": set(),
     "render": set(),
+    "torch_compat": set(),
+    "ir": {"torch_compat"},
+    "probing": TAPES,
+    "capture": TAPES | {"probing"},
+    "costs": COSTING,
+    "stages": COSTING | {"planner"},
+    "kernels": COSTING,
+    "models": TAPES | {"capture"},
     "passes": BELOW_PASSES,
-    "api": BELOW_PASSES | {"passes", "render"},
-    "cli": BELOW_PASSES | {"passes", "render", "api"},
+    "runtime": BELOW_PASSES | {"passes"},
+    "api": BELOW_PASSES | {"passes", "runtime", "models", "render"},
+    "cli": BELOW_PASSES | {"passes", "runtime", "models", "render", "api"},
 }
 WITHOUT_TORCH = {"records", "planner", "render"}
 

@@ -12,12 +12,12 @@ from fxcost.api.assembly import report_record
 from fxcost.api.batch_search import largest_batch
 from fxcost.api.options import Options, as_opaque
 from fxcost.api.report import Report
-from fxcost.capture import collector
-from fxcost.capture.recording import record
-from fxcost.capture.tape import Tape
-from fxcost.capture.tracing import graph_of
-from fxcost.costs.optimizers import Optimizer
+from fxcost.capture.graph_tapes import graph_of
+from fxcost.capture.model_tapes import record
+from fxcost.costs.memory.optimizers import Optimizer
 from fxcost.errors import FxcostWarning, UsageError
+from fxcost.ir import collector
+from fxcost.ir.tape import Tape
 from fxcost.passes.backward_cost import BackwardCost
 from fxcost.passes.count_flops import CountFlops
 from fxcost.passes.estimate_memory import EstimateMemory

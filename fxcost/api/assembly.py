@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import fx
 
-from fxcost.capture import annotations
-from fxcost.capture.tape import Step, Tape, Value
-from fxcost.costs.counting import unknown_ops
-from fxcost.costs.optimizers import optimizer_cost
-from fxcost.costs.timing import optimizer_time
+from fxcost.costs.counts.counting import unknown_ops
+from fxcost.costs.memory.optimizers import optimizer_cost
+from fxcost.costs.time.op_time import optimizer_time
 from fxcost.hardware.device import Device
+from fxcost.ir import annotations
+from fxcost.ir.tape import Step, Tape, Value
 from fxcost.passes.count_flops import ForwardCounts
 from fxcost.passes.estimate_memory import MemoryEstimate
 from fxcost.records.report import Cost, DeviceSummary, Memory, ModuleRecord, OpRecord, ReportRecord, total

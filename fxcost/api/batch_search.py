@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from fxcost.api.options import Options
-from fxcost.capture import torch_internals, trees
-from fxcost.capture.tape import Tape
 from fxcost.errors import UsageError
+from fxcost.ir import trees
+from fxcost.ir.tape import Tape
 from fxcost.passes.estimate_memory import simulate_memory
+from fxcost.torch_compat import internals
 
 _MOST = 2**31
 
@@ -24,7 +25,7 @@ def largest_batch(record: Callable[..., Tape], batch: tuple[Any, Any, Any], opti
 
     @functools.cache
     def peak(size: int) -> int:
-        with torch_internals.clean_slate():
+        with internals.clean_slate():
             resized = {id(t): _resized(t, size) if t.dim() and t.shape[0] == given else t for t in tensors}
         tape = record(*trees.fill(template, [resized[id(tensor)] for tensor in tensors]))
         return simulate_memory(tape, options.optimizer).ledger.peak

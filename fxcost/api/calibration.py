@@ -11,14 +11,14 @@ import torch
 
 from fxcost.api.analysis import annotate, record_with
 from fxcost.api.options import Options
-from fxcost.capture.specs import OpCall, TensorSpec
-from fxcost.costs.counting import Counted
-from fxcost.costs.optimizers import Optimizer, optimizer_cost
-from fxcost.costs.timing import factors_of, op_load, optimizer_load
-from fxcost.costs.timing_fit import Sample, Samples
+from fxcost.costs.counts.counting import Counted
+from fxcost.costs.memory.optimizers import Optimizer, optimizer_cost
+from fxcost.costs.time.fit import Sample, Samples
+from fxcost.costs.time.op_time import factors_of, op_load, optimizer_load
 from fxcost.hardware import probes
 from fxcost.hardware.catalogue import described_device
 from fxcost.hardware.device import Device, precision_of
+from fxcost.ir.specs import OpCall, TensorSpec
 from fxcost.kernels.hot_ops import fits, undisturbed
 from fxcost.kernels.stopwatch import Stopwatch
 from fxcost.passes.estimate_time import step_calls

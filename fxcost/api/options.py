@@ -6,26 +6,12 @@ from typing import Any
 
 import torch
 
-from fxcost.costs.optimizers import Optimizer, as_optimizer
-from fxcost.costs.registry import user_rules
-from fxcost.errors import UsageError, unknown_name
+from fxcost.costs.counts.registry import user_rules
+from fxcost.costs.memory.optimizers import Optimizer, as_optimizer
+from fxcost.errors import UsageError
 from fxcost.hardware.catalogue import resolve_device
 from fxcost.hardware.device import Device
-
-_DTYPES = {
-    torch.float32: ("fp32", "float32", "f32", "float"),
-    torch.float16: ("fp16", "float16", "f16", "half"),
-    torch.bfloat16: ("bf16", "bfloat16"),
-    torch.float64: ("fp64", "float64", "f64", "double"),
-}
-
-
-def parse_dtype(dtype: Any) -> torch.dtype:
-    name = str(dtype).strip().lower().removeprefix("torch.")
-    for found, names in _DTYPES.items():
-        if name in names:
-            return found
-    raise unknown_name("dtype", dtype, (names[0] for names in _DTYPES.values()))
+from fxcost.ir.dtypes import parse_dtype
 
 
 def as_opaque(opaque: Any) -> tuple[Any, ...]:

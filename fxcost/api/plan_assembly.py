@@ -9,9 +9,10 @@ from torch import fx
 
 from fxcost.api.assembly import device_summary
 from fxcost.api.options import Options
-from fxcost.capture import annotations, graph_ops
-from fxcost.costs.optimizers import optimizer_cost
+from fxcost.capture.inputs import Inputs
+from fxcost.costs.memory.optimizers import optimizer_cost
 from fxcost.hardware.device import Device
+from fxcost.ir import annotations, graph_ops
 from fxcost.passes._chain import CostedFlow
 from fxcost.planner import chain as column
 from fxcost.planner.fitting import Layout
@@ -21,10 +22,9 @@ from fxcost.planner.search import baselines
 from fxcost.records.plan import Alternative, PlanRecord, RankRecord, StageRecord
 from fxcost.records.report import DeviceSummary, Memory, ReportRecord
 from fxcost.records.units import format_bytes, format_seconds
-from fxcost.runtime.inputs import Inputs
 from fxcost.runtime.losses import coupling_warnings
-from fxcost.runtime.placement import fingerprint
 from fxcost.runtime.state import state_of
+from fxcost.stages.placement import fingerprint
 
 
 def plan_record(

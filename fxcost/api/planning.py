@@ -15,20 +15,20 @@ from fxcost.api.assembly import report_record
 from fxcost.api.options import Options
 from fxcost.api.plan import Plan
 from fxcost.api.plan_assembly import plan_record
-from fxcost.capture import annotations, collector
-from fxcost.capture.recording import as_callable
-from fxcost.costs.optimizers import Optimizer
+from fxcost.capture.inputs import Inputs
+from fxcost.capture.model_tapes import as_callable
+from fxcost.costs.memory.optimizers import Optimizer
 from fxcost.errors import FxcostWarning, GuardError, TraceError, UsageError
 from fxcost.hardware.catalogue import resolve_device
 from fxcost.hardware.device import Device
+from fxcost.ir import annotations, collector
+from fxcost.ir.batches import tensors_of
 from fxcost.passes import EstimateTime
 from fxcost.passes._chain import CostedFlow, cluster_of
 from fxcost.passes.partition_stages import best_layouts
 from fxcost.planner.choices import Choices
 from fxcost.planner.search import Shape
 from fxcost.records.limits import MAX_MICROBATCHES, MAX_RANKS, whole_number
-from fxcost.runtime.batches import tensors_of
-from fxcost.runtime.inputs import Inputs
 
 
 def plan(

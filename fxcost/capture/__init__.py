@@ -1,1 +1,1 @@
-"""A model or callable to a tape of its calls and to an `fx.GraphModule`, without running a kernel."""
+"""A model, or a graph from any front end, to a tape of its calls, without running a kernel."""

@@ -4,14 +4,15 @@ from typing import Any
 
 import torch
 
-from fxcost.capture import meta_mode, trees
-from fxcost.capture.inference import NeedsValues
-from fxcost.capture.signatures import Signature, Thaw
-from fxcost.capture.tape import SHAPE_ONLY, Step, Storage, Value
-from fxcost.capture.torch_internals import FakeTensor
+from fxcost.capture import meta_mode
+from fxcost.ir import trees
+from fxcost.ir.effects import NeedsValues
+from fxcost.ir.signatures import ArgumentBuilder, Signature
+from fxcost.ir.tape import SHAPE_ONLY, Step, Storage, Value
+from fxcost.torch_compat.internals import FakeTensor
 
 
-class _RealThaw(Thaw):
+class _RealArguments(ArgumentBuilder):
     def lengths(self, values: list[int]) -> torch.Tensor:
         return torch.tensor(values)
 
@@ -47,7 +48,7 @@ class Evaluator:
         return self._fetch(value)
 
     def run(self, signature: Signature, tensors: list[torch.Tensor]) -> Any:
-        args, kwargs = _RealThaw(tensors, self._home)(signature.arguments)
+        args, kwargs = _RealArguments(tensors, self._home)(signature.arguments)
         devices = [] if self._home.type == "cpu" else [self._home]
         with torch.random.fork_rng(devices), signature.mode._replace(grad=False).entered(self._home.type):
             if self._random_state is not None:

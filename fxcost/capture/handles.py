@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from fxcost.capture.tape import Step, Value
-from fxcost.capture.torch_internals import DatalessTensor, FakeTensor
 from fxcost.errors import TraceError
+from fxcost.ir.tape import Step, Value
+from fxcost.torch_compat.internals import DatalessTensor, FakeTensor
 
 
 class Handle(DatalessTensor):

@@ -9,19 +9,22 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from fxcost.capture import replay, sources, stand_ins, torch_internals
+from fxcost.capture import replay
 from fxcost.capture.patches import Patches
 from fxcost.capture.recorder import Recorder
-from fxcost.capture.signatures import Lengths
-from fxcost.capture.tape import op_label
 from fxcost.errors import TraceError
+from fxcost.ir import sources
+from fxcost.ir.signatures import Lengths
+from fxcost.ir.tape import op_label
+from fxcost.probing import stand_ins
+from fxcost.torch_compat import internals
 
 Tensor = torch.Tensor
 _LAYOUT_QUESTIONS = {
     *(Tensor.size, Tensor.dim, Tensor.stride, Tensor.numel, Tensor.__len__, Tensor.is_contiguous, Tensor.__hash__),
     *(Tensor.is_floating_point, Tensor.storage_offset, Tensor.untyped_storage, Tensor.element_size),
     *(Tensor.shape.__get__, Tensor.ndim.__get__, torch.is_floating_point),  # type: ignore[attr-defined]
-    *(torch_internals.set_grad_enabled, torch.device, torch._C._nn._parse_to),
+    *(internals.set_grad_enabled, torch.device, internals.parse_to),
 }
 _SCALAR_READS = {Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__}
 _TENSOR_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag", "data"}
@@ -37,7 +40,7 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # Under vmap the tensors here are wrappers. The dispatch mode gets the ones inside.
-        if func in _LAYOUT_QUESTIONS or torch_internals.inside_functorch():
+        if func in _LAYOUT_QUESTIONS or internals.inside_functorch():
             return func(*args, **kwargs)
         recorder, name = self._recorder, getattr(func, "__name__", "")
         if name == "__get__":
@@ -50,12 +53,12 @@ class _Functions(TorchFunctionMode):
             return _SPECIAL[func](recorder, func, *args, **kwargs)
         if func is F.l1_loss and "weight" not in kwargs:  # torch leaves it out of what it hands to a mode
             kwargs = kwargs | {"weight": sources.local_of(func, "weight")}
-        if func is torch._assert and not isinstance(args[0], Tensor):
+        if func is internals.traceable_assert and not isinstance(args[0], Tensor):
             return func(*args, **kwargs)
         if func in _COMPOSITES:
             with self:
-                return torch_internals.body_of(func)(*args, **kwargs)
-        if isinstance(func, torch_internals.HigherOrderOperator):
+                return internals.body_of(func)(*args, **kwargs)
+        if isinstance(func, internals.HigherOrderOperator):
             with self:
                 return replay.higher_order(recorder, func, args, kwargs)
         if str(getattr(func, "__module__", "")).endswith(".profiler"):
@@ -138,13 +141,13 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
         Tensor.clone, (recorder.call(Tensor.detach, (tensor,), {}),), {}
     ),
     # TransformerEncoder asks this for its nested-tensor path. The padded one is right for any mask.
-    torch._nested_tensor_from_mask_left_aligned: lambda *_: False,
+    internals.mask_is_left_aligned: lambda *_: False,
     Tensor.retain_grad: lambda *_: None,
-    torch._cudnn_rnn_flatten_weight: lambda *_: None,
+    internals.flatten_cudnn_weights: lambda *_: None,
 }
 
 
-class _Ops(torch_internals.DispatchMode):
+class _Ops(internals.DispatchMode):
     """Records what bypasses torch functions: TorchScript, C++ extensions, vmap and the legacy constructors."""
 
     def __init__(self, recorder: Recorder) -> None:
@@ -152,7 +155,7 @@ class _Ops(torch_internals.DispatchMode):
         self._recorder = recorder
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
+        with internals.without_function_modes():
             if op is torch.ops.aten.lift_fresh.default:
                 with self._recorder.aside():  # NumPy may write to the original later
                     op, args = torch.clone, (args[0].clone(),)

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from fxcost.capture import torch_internals
 from fxcost.capture.handles import Handle
 from fxcost.capture.restoring import Snapshot
-from fxcost.capture.specs import TensorSpec
-from fxcost.capture.tape import ModuleInfo, Scope, Storage, Value
-from fxcost.capture.torch_internals import size_hint
 from fxcost.errors import TraceError
+from fxcost.ir.specs import TensorSpec
+from fxcost.ir.tape import ModuleInfo, Scope, Storage, Value
 from fxcost.records.limits import MAX_NESTING
+from fxcost.torch_compat import internals
+from fxcost.torch_compat.internals import size_hint
 
 
 class Inventory:
@@ -83,7 +83,7 @@ class Inventory:
             raise TraceError(f"{name} is a sparse or nested tensor, which fxcost cannot trace. Make it dense.")
         spec = TensorSpec(tuple(map(size_hint, tensor.shape)), tuple(map(size_hint, tensor.stride())), tensor.dtype)
         # A slice of a large tensor, such as a batch of a data set, is charged for its own span.
-        key = (torch_internals.storage_key(tensor), size_hint(tensor.storage_offset()))
+        key = (internals.storage_key(tensor), size_hint(tensor.storage_offset()))
         storage = self._storages.setdefault(key, Storage(0, kind))
         storage.nbytes = max(storage.nbytes, spec.span)
         device = self._home if tensor.is_meta or tensor.device == self._home else tensor.device

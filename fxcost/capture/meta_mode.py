@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from fxcost.capture import torch_internals, trees
 from fxcost.errors import TraceError
+from fxcost.ir import trees
+from fxcost.torch_compat import internals
 
 aten = torch.ops.aten
 _META = torch.device("meta")
@@ -68,7 +69,7 @@ class MetaTensorMode(contextlib.AbstractContextManager["MetaTensorMode"]):
 
 def constant_data(tensor: torch.Tensor) -> torch.Tensor | None:
     """The data of a meta tensor made under the mode, if it follows from constants alone; else None."""
-    with torch_internals.clean_slate():
+    with internals.clean_slate():
         view = _view(tensor)
         return _data(view, {}) if _is_known(view, random=False) else None
 
@@ -79,7 +80,7 @@ def buffer_data(module: torch.nn.Module, name: str) -> torch.Tensor | None:
     data = constant_data(buffer)
     if data is None and view and view.layout[1] == buffer.shape:
         view = view._replace(version=len(view.history))
-        with torch_internals.clean_slate():
+        with internals.clean_slate():
             return _data(view, {}).to(buffer.dtype) if _is_known(view, random=False) else None
     return data
 
@@ -87,7 +88,7 @@ def buffer_data(module: torch.nn.Module, name: str) -> torch.Tensor | None:
 class _Reads(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _READERS and args[0].is_meta and (func is not torch.Tensor.__format__ or not args[0].dim()):
-            with torch_internals.clean_slate():
+            with internals.clean_slate():
                 return func(_read(args[0]), *args[1:], **(kwargs or {}))
         if func in (torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.cpu) and args[0].is_meta:
             return _stay_on_meta(func, args, kwargs or {})
@@ -99,7 +100,7 @@ class _Reads(TorchFunctionMode):
 
     @staticmethod
     def _scalar(leaf: Any) -> Any:
-        with torch_internals.clean_slate():
+        with internals.clean_slate():
             return _read(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
 
@@ -110,16 +111,14 @@ def _stay_on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
     return func(args[0], *rest, **(kwargs | {"device": _META} if "device" in kwargs else kwargs))
 
 
-class _Allocations(torch_internals.DispatchMode):
+class _Allocations(internals.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         arguments, tensors, _ = trees.flatten((args, kwargs))
         lifted = op is aten.lift_fresh.default
         if tensors and not lifted and not any(tensor.is_meta for tensor in tensors):
             return op(*args, **kwargs)
-        written = [
-            args[at] if at < len(args) else kwargs.get(name) for at, name in torch_internals.written_arguments(op)
-        ]
+        written = [args[at] if at < len(args) else kwargs.get(name) for at, name in internals.written_arguments(op)]
         targets = trees.flatten(written).tensors if torch.Tag.inplace_view not in op.tags else []
         if any(not target.is_meta for target in targets):  # such as the list of scalars in `x[i] = y`
             return op(*trees.fill(arguments[0], [_read(tensor) for tensor in tensors]), **kwargs)
@@ -128,15 +127,15 @@ class _Allocations(torch_internals.DispatchMode):
         result = args[0] if fills else self._run(op, arguments, tensors)
         for target in targets:
             _history(target).append(_Call(op, arguments, inputs, None))
-        shared = {torch_internals.storage_key(tensor) for tensor in tensors}
+        shared = {internals.storage_key(tensor) for tensor in tensors}
         for index, output in enumerate(trees.flatten(result).tensors):
-            if output.is_meta and torch_internals.storage_key(output) not in shared:
+            if output.is_meta and internals.storage_key(output) not in shared:
                 _history(output).append(_Call(op, arguments, inputs, index))
         return result
 
     def _run(self, op: Any, arguments: Any, tensors: list[torch.Tensor]) -> Any:
         args, kwargs = trees.fill(arguments, [tensor.to(_META) for tensor in tensors])
-        if "device" in torch_internals.argument_names(op) and (not tensors or "device" in kwargs):
+        if "device" in internals.argument_names(op) and (not tensors or "device" in kwargs):
             kwargs["device"] = _META
         try:
             return op(*args, **kwargs)

@@ -4,14 +4,15 @@ import dataclasses
 
 import torch
 
-from fxcost.capture import stand_ins, trees
-from fxcost.capture.effects import Effect, evaluate
 from fxcost.capture.evaluation import Evaluator
-from fxcost.capture.inference import NeedsValues
-from fxcost.capture.sandbox import Sandbox
-from fxcost.capture.signatures import Signature
-from fxcost.capture.specs import TensorSpec
-from fxcost.capture.tape import Value, op_label
+from fxcost.ir import trees
+from fxcost.ir.effects import Effect, NeedsValues
+from fxcost.ir.signatures import Signature
+from fxcost.ir.specs import TensorSpec
+from fxcost.ir.tape import Value, op_label
+from fxcost.probing import stand_ins
+from fxcost.probing.forward import evaluate
+from fxcost.probing.sandbox import Sandbox
 from fxcost.records.units import format_bytes
 
 _MOST_INVENTED_BYTES = 4 * 2**30

@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction, noop_context_fn
 
-from fxcost.capture import graph_ops, replay, torch_internals
+from fxcost.capture import replay
 from fxcost.capture.handles import Handle
 from fxcost.capture.recorder import Recorder
-from fxcost.capture.tape import Scope
+from fxcost.ir import graph_ops
+from fxcost.ir.tape import Scope
+from fxcost.torch_compat import internals
 
 
 class Patches:
@@ -28,7 +30,7 @@ class Patches:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        places = torch_internals
+        places = internals
         replacements = [
             (places.MODULE_CALL, self._module_call),
             (places.MODULE_BACKWARD_HOOKS, functools.partial(self._backward_hooks, ([], []))),
@@ -104,26 +106,26 @@ class Patches:
         module._parameters[name] = param  # type: ignore[assignment]
 
     def _checkpoint(self, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
-        contexts, inputs = torch_internals.checkpoint_arguments(args, kwargs)
+        contexts, inputs = internals.checkpoint_arguments(args, kwargs)
         if contexts not in (None, noop_context_fn):
             self._recorder.warn("A selective checkpoint is traced and costed as one that recomputes everything.")
         with self._recorder.region(False, inputs) if torch.is_grad_enabled() else contextlib.nullcontext():
             yield
 
     def _script_call(self, original: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with torch_internals.unoptimised(script):
+        with internals.unoptimised(script):
             return original(script, *args, **kwargs)
 
     def _function_lookup(self, original: Any, cls: type, name: str) -> Any:
         """`apply` is C code, often reached through an alias, so it is caught by the attributes that it looks up."""
-        if torch_internals.inside_functorch():
+        if internals.inside_functorch():
             return original(cls, name)
-        if name == torch_internals.FUNCTION_FIRST_LOOKUP:
+        if name == internals.FUNCTION_FIRST_LOOKUP:
             self._applying = cls, torch.is_grad_enabled()
         elif name == "forward" and self._applying and self._applying[0] is cls:
             (_, grad), self._applying = self._applying, None
             return functools.partial(self._function_forward, cls, grad)
-        elif name == "setup_context" and (self._applying or torch_internals.APPLY_BINDS_IN_C):
+        elif name == "setup_context" and (self._applying or internals.APPLY_BINDS_IN_C):
             return original(torch.autograd.Function, name)  # so that `forward` is given the context
         return original(cls, name)
 
@@ -136,7 +138,7 @@ class Patches:
                 with recorder.region(True, inputs) if needs_grad else torch.no_grad():
                     result = function(*inputs)
             else:
-                with torch._C.DisableTorchFunction():
+                with internals.without_function_modes():
                     result = recorder.call(graph_ops.apply_of(cls), args, kwargs)
 
             # Otherwise `apply` would make its own view of an input that is returned, with no gradient.

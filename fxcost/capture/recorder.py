@@ -9,17 +9,18 @@ from typing import Any
 
 import torch
 
-from fxcost.capture import graph_ops, sources, torch_internals, trees
-from fxcost.capture.effects import Effect, Result, evaluate
 from fxcost.capture.evaluation import Evaluator
 from fxcost.capture.handles import Handle
-from fxcost.capture.inference import NeedsValues
 from fxcost.capture.inventory import Inventory
 from fxcost.capture.opaque import evaluate_for_real
-from fxcost.capture.signatures import Backend, Mode, Signature, allowed_attention, freeze
-from fxcost.capture.tape import SHAPE_ONLY, Region, Scope, Source, Step, Storage, Value, op_label
 from fxcost.errors import FxcostError, TraceError
+from fxcost.ir import graph_ops, sources, trees
+from fxcost.ir.effects import Effect, NeedsValues, Result
+from fxcost.ir.signatures import Backend, Mode, Signature, allowed_attention, freeze
+from fxcost.ir.tape import SHAPE_ONLY, Region, Scope, Source, Step, Storage, Value, op_label
+from fxcost.probing.forward import evaluate
 from fxcost.records import limits
+from fxcost.torch_compat import internals
 
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _CPU = torch.device("cpu")
@@ -43,7 +44,7 @@ class Recorder:
         self.opaque_types: tuple[type, ...] = ()
         self.outermost: FrameType | None = None
         self.busy = False  # our own code is running, not the model's
-        self.autocast_depth = torch_internals.autocast_depth()
+        self.autocast_depth = internals.autocast_depth()
         self.under_autocast = False
         self.results: dict[str, Any] = {}
         self.created: set[Storage] = set()  # of parameters that forward itself made
@@ -142,7 +143,7 @@ class Recorder:
         return result
 
     def note_result(self, node: str, result: Any) -> None:
-        with torch._C.DisableTorchFunction():
+        with internals.without_function_modes():
             if isinstance(result, torch.Tensor):
                 self.results[node] = self.peek(result)
             elif isinstance(result, tuple | list) and result and all(isinstance(t, torch.Tensor) for t in result):
@@ -159,7 +160,7 @@ class Recorder:
     def aside(self) -> Iterator[None]:
         was, self.busy = self.busy, True
         try:
-            with torch_internals.clean_slate():
+            with internals.clean_slate():
                 yield
         finally:
             self.busy = was
@@ -255,7 +256,7 @@ class Recorder:
         name = self.node or op_label(effect.signature.func)
         count = self._names[name] = self._names.get(name, -1) + 1
         sets_autocast = effect.signature.mode.autocast is not None
-        sets_autocast = sets_autocast or torch_internals.autocast_depth() > self.autocast_depth
+        sets_autocast = sets_autocast or internals.autocast_depth() > self.autocast_depth
         step = Step(
             len(self.steps),
             f"{name}.{count}" if count else name,

@@ -7,13 +7,13 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import fx
 
-from fxcost.capture import graph_ops, sources, torch_internals
 from fxcost.capture.recorder import Recorder
-from fxcost.capture.tape import Scope
 from fxcost.errors import TraceError
+from fxcost.ir import graph_ops, sources
+from fxcost.ir.tape import Scope
+from fxcost.torch_compat import internals
 
 _DYNAMO_PATH = re.compile(r"^L\['\w+'\]\.?|_modules\['([^']*)'\]")
 
@@ -82,10 +82,10 @@ def node_by_node(recorder: Recorder, graph_module: fx.GraphModule, path: str | N
             vars(graph_module)["forward"] = before
 
 
-def higher_order(recorder: Recorder, op: torch_internals.HigherOrderOperator, args: Any, kwargs: Any) -> Any:
+def higher_order(recorder: Recorder, op: internals.HigherOrderOperator, args: Any, kwargs: Any) -> Any:
     name = op.name()
     if name == "flex_attention":
-        with torch._C.DisableTorchFunction():
+        with internals.without_function_modes():
             return recorder.call(graph_ops.flex_attention, args, kwargs)
     if name == "cond":
         predicate, if_true, if_false, operands = args

@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 import torch
 
-from fxcost.capture.trees import is_machinery
+from fxcost.ir.trees import is_machinery
 
 _DEPTH = 5
 _PLAIN = {int, float, str, bool, type(None), torch.nn.Parameter, torch.Tensor}

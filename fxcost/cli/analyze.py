@@ -25,11 +25,11 @@ def run(args: argparse.Namespace) -> None:
     limit = None if args.memory_limit is None else parse_bytes("--memory-limit", args.memory_limit)
 
     from fxcost.api.analysis import analyze
-    from fxcost.cli.models import load_model
+    from fxcost.cli.workload import load_workload
     from fxcost.hardware.catalogue import resolve_device
 
     device, costing = resolve_device(args.device), options.costing_options(args)
-    work = load_model(args)
+    work = load_workload(args)
     if args.inference:
         work = work.for_inference()
     report = analyze(work.model, work.args, work.kwargs, device=device, backward=not args.inference, **costing)

@@ -40,16 +40,16 @@ def run(args: argparse.Namespace) -> None:
 
     from fxcost.api.analysis import analyze
     from fxcost.api.assembly import report_record
-    from fxcost.capture import annotations
-    from fxcost.cli.models import load_model
+    from fxcost.cli.workload import load_workload
     from fxcost.hardware.catalogue import device_at_hand
     from fxcost.hardware.store import Store
+    from fxcost.ir import annotations
     from fxcost.passes import MeasureHotOps, SelectKernels
 
     device = device_at_hand(args.device)
     settings = {"share": args.share, "budget": args.budget, "measurements": args.output}
     measuring = MeasureHotOps(device, again=args.again, **settings)
-    work = load_model(args).for_inference() if args.inference else load_model(args)
+    work = load_workload(args).for_inference() if args.inference else load_workload(args)
     costing = {"backward": not args.inference, "autocast": args.autocast, "optimizer": args.optimizer}
     estimate = analyze(work.model, work.args, work.kwargs, device=device, measurements=None, **costing)
     graph_module = estimate.graph_module

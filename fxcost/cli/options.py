@@ -36,7 +36,7 @@ def add_costing_arguments(parser: argparse.ArgumentParser) -> None:
 
 def costing_options(args: argparse.Namespace) -> dict[str, Any]:
     """Keywords for `analyze` and `plan`."""
-    from fxcost.costs.optimizers import Optimizer
+    from fxcost.costs.memory.optimizers import Optimizer
 
     name = args.optimizer
     return {

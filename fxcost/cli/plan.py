@@ -12,7 +12,7 @@ from fxcost.records.plan import SCHEDULES
 
 if TYPE_CHECKING:
     from fxcost.api.plan import Plan
-    from fxcost.cli.models import Workload
+    from fxcost.models.loading import Workload
     from fxcost.planner.choices import Choices
 
 
@@ -88,15 +88,15 @@ def make_plan(args: argparse.Namespace, grid: list[tuple[int, int]], work: "Work
     """Without `work`, the model is built on the meta device. `given` adds to the costing options."""
     from fxcost.api.options import Options
     from fxcost.api.planning import devices_of, plan_over
-    from fxcost.cli.models import load_model
-    from fxcost.runtime.inputs import Inputs
+    from fxcost.capture.inputs import Inputs
+    from fxcost.cli.workload import load_workload
 
     names = args.device.split(",") if args.device and "," in args.device else args.device
     if isinstance(names, list) and len(grid) > 1:
         raise UsageError("A list of devices fixes the depth. Give --ranks with it, not --gpus.")
     choices, devices = _choices(args), devices_of(names, grid[-1][0])
     costing = Options.checked(device=devices[0], **options.costing_options(args), **given)
-    work = work or load_model(args, batch=default_batch(args, grid))
+    work = work or load_workload(args, batch=default_batch(args, grid))
     plan = plan_over(grid, work.model, Inputs.given(work.args, work.kwargs, None, 0), devices, choices, costing)
     report = dataclasses.replace(plan._record.report, model=work.name)
     plan._record = dataclasses.replace(plan._record, report=report)

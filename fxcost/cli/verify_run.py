@@ -16,20 +16,21 @@ import torch.distributed as dist
 from fxcost.api.analysis import analyze
 from fxcost.api.loading import load
 from fxcost.api.plan import Plan
-from fxcost.capture import trees
-from fxcost.capture.recording import record
+from fxcost.capture.model_tapes import record
 from fxcost.cli import options
-from fxcost.cli.models import Workload, load_model
 from fxcost.cli.plan import default_batch, make_plan
-from fxcost.costs.optimizers import as_optimizer
+from fxcost.cli.workload import load_workload
+from fxcost.costs.memory.optimizers import as_optimizer
 from fxcost.errors import UsageError
+from fxcost.ir import trees
+from fxcost.ir.batches import get_micro_batch
+from fxcost.models.loading import Workload
 from fxcost.passes import MeasureHotOps
-from fxcost.runtime.batches import get_micro_batch
 from fxcost.runtime.losses import coupling_warnings, loss_of, read_loss
 from fxcost.runtime.real_memory import peak_of
 
 
-class Outcome(NamedTuple):
+class RankFigures(NamedTuple):
     step_time: float
     peak: int
     difference: float  # the largest, of any parameter, as a share of its gradient's norm
@@ -45,7 +46,7 @@ def mean_square(output: Any, target: None) -> torch.Tensor:
 def prepare(args: argparse.Namespace, grid: list[tuple[int, int]], folder: str, measure: bool) -> Plan:
     """Plan, and leave the plan in `folder`. The size of a micro-batch is settled before its ops are timed."""
     costing = options.costing_options(args)
-    work = load_model(args, batch=default_batch(args, grid), real=True)
+    work = load_workload(args, batch=default_batch(args, grid), real=True)
     if not isinstance(work.model, torch.nn.Module):
         raise UsageError(f"verify compares gradients by name, and {work.name} is no nn.Module. Wrap it in one.")
     given: dict[str, Any] = {} if loss_of(record(work.model, work.args, work.kwargs)) else {"loss_fn": mean_square}
@@ -61,11 +62,11 @@ def prepare(args: argparse.Namespace, grid: list[tuple[int, int]], folder: str, 
     return plan
 
 
-def one_rank(args: argparse.Namespace, folder: str, steps: int) -> Outcome:
+def one_rank(args: argparse.Namespace, folder: str, steps: int) -> RankFigures:
     warnings.simplefilter("ignore")  # the parent has shown them
     plan: Any = load(os.path.join(folder, "plan.json"))
     torch.manual_seed(0)
-    work = load_model(args, batch=plan._record.batch_size, real=True)
+    work = load_workload(args, batch=plan._record.batch_size, real=True)
     loss_fn = mean_square if plan._record.needs_loss_fn else None
     expected = _unsplit_gradients(work, plan, loss_fn)
     pipe = plan.pipeline(work.model, loss_fn=loss_fn)
@@ -100,7 +101,7 @@ def one_rank(args: argparse.Namespace, folder: str, steps: int) -> Outcome:
     state += trees.flatten(list(optimizer.state.values())).tensors if optimizer else []
     for parameter in own.values():
         parameter.grad = None
-    return Outcome(seconds, peak_of(step, state, device), difference, 1e-1 if narrow else 1e-3)
+    return RankFigures(seconds, peak_of(step, state, device), difference, 1e-1 if narrow else 1e-3)
 
 
 def _unsplit_gradients(work: Workload, plan: Plan, loss_fn: Callable[..., Any] | None) -> dict[str, torch.Tensor]:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxcost.capture.graphs import partial_graph
-from fxcost.capture.tape import Step, Tape
-from fxcost.costs.counting import Calls
-from fxcost.costs.timing import op_time
-from fxcost.costs.timing_contractions import matmul_precision
+from fxcost.costs.counts.counting import Calls
+from fxcost.costs.time.contractions import matmul_precision
+from fxcost.costs.time.op_time import op_time
 from fxcost.hardware.device import Device
+from fxcost.ir.graphs import partial_graph
+from fxcost.ir.tape import Step, Tape
 from fxcost.kernels import fused, products, reductions
 from fxcost.kernels.chains import Site, find_chains
 from fxcost.kernels.dispatch import backend

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from fxcost.capture.tape import Step, Tape, Value
-from fxcost.costs.timing_streams import family_of
+from fxcost.costs.time.streams import family_of
+from fxcost.ir.tape import Step, Tape, Value
 from fxcost.kernels.rewriting import readers_of
 
 _LONGEST = 64  # steps; compile time grows faster than the gain beyond this

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
-from fxcost.capture.specs import OpCall, TensorSpec
-from fxcost.capture.tape import Step, Tape, Value
+from fxcost.ir.specs import OpCall, TensorSpec
+from fxcost.ir.tape import Step, Tape, Value
 from fxcost.kernels.reductions import FLOATS
 from fxcost.kernels.rewriting import Draft, readers_of
 

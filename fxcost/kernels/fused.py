@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxcost.capture.specs import OpCall, TensorSpec
-from fxcost.costs.registry import rule
-from fxcost.costs.work import Work
+from fxcost.costs.counts.registry import rule
+from fxcost.costs.counts.work import Work
 from fxcost.errors import GuardError, UsageError
+from fxcost.ir.specs import OpCall, TensorSpec
+from fxcost.torch_compat.internals import inductor_compile
 
 
 @dataclasses.dataclass(eq=False)
@@ -87,13 +88,6 @@ def _compile(function: Callable[..., list[Tensor]], examples: list[Tensor]) -> C
     graph.recompile()
     with torch.no_grad():
         return inductor_compile(graph, examples)
-
-
-def inductor_compile(graph: torch.fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
-    """Inductor without Dynamo, whose guards would cost more on each call than a small kernel does."""
-    import torch._inductor
-
-    return torch._inductor.compile(graph, [*examples])
 
 
 def _empty(spec: TensorSpec, device: torch.device) -> Tensor:

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import torch
 
-from fxcost.capture import torch_internals
-from fxcost.capture.specs import OpCall, TensorSpec
-from fxcost.costs.counting import Counted
-from fxcost.costs.optimizers import Optimizer, optimizer_cost
-from fxcost.costs.timing import op_time, optimizer_time
-from fxcost.costs.timing_measured import optimizer_signature, signature_of
+from fxcost.costs.counts.counting import Counted
+from fxcost.costs.memory.optimizers import Optimizer, optimizer_cost
+from fxcost.costs.time.measured import optimizer_signature, signature_of
+from fxcost.costs.time.op_time import op_time, optimizer_time
 from fxcost.hardware.device import Device
 from fxcost.hardware.host import free_memory
+from fxcost.ir.specs import OpCall, TensorSpec
 from fxcost.kernels.dispatch import interpreting
 from fxcost.kernels.stopwatch import Stopwatch
+from fxcost.torch_compat import internals
 
 _SECONDS_EACH = 0.1  # to spend on one call, once it has had its fewest runs
 _RUNS_EACH = 5  # a warm-up, the fewest runs, and making the data
@@ -38,7 +38,7 @@ class Job(NamedTuple):
     sampled: float = 1.0  # the share of it that is run
 
 
-class Outcome(NamedTuple):
+class JobResult(NamedTuple):
     job: Job
     seconds: float | None
     note: str = ""  # "stored", or why it keeps its estimate
@@ -85,14 +85,14 @@ def optimizer_jobs(optimizer: Optimizer | None, params: Sequence[TensorSpec], de
 
 def measure(
     jobs: Sequence[Job], device: Device, known: Mapping[str, float], share: float, budget: float
-) -> Iterator[tuple[Outcome, float]]:
+) -> Iterator[tuple[JobResult, float]]:
     """Each outcome with the share of the step that is measured so far, until that reaches `share`."""
     deadline = time.perf_counter() + budget
     stopwatch = Stopwatch(torch.device(device.kind), sum(job.calls * job.nbytes for job in jobs) // _USES_OF_A_TENSOR)
     measured, estimated = 0.0, sum(job.calls * job.estimate for job in jobs)
     for job in sorted(jobs, key=lambda job: (job.signature not in known, -job.calls * job.estimate)):
         if job.signature in known:
-            outcome = Outcome(job, known[job.signature], "stored")
+            outcome = JobResult(job, known[job.signature], "stored")
         elif share < 1 and measured >= share * (measured + estimated):
             return
         else:
@@ -105,7 +105,7 @@ def measure(
 @contextlib.contextmanager
 def undisturbed(kind: str) -> Iterator[None]:
     """Real kernels may run here, whatever modes the caller is in, and leave its random state as it was."""
-    with torch_internals.clean_slate(), torch.random.fork_rng([torch.cuda.current_device()] if kind == "cuda" else []):
+    with internals.clean_slate(), torch.random.fork_rng([torch.cuda.current_device()] if kind == "cuda" else []):
         yield
 
 
@@ -119,15 +119,15 @@ def failure_of(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
 
 
-def _attempt(job: Job, stopwatch: Stopwatch, seconds_left: float) -> Outcome:
+def _attempt(job: Job, stopwatch: Stopwatch, seconds_left: float) -> JobResult:
     if job.run is None:
-        return Outcome(job, None, "it would run under Triton's interpreter")
+        return JobResult(job, None, "it would run under Triton's interpreter")
     if not fits(job.nbytes, stopwatch.device.type):
-        return Outcome(job, None, "out of memory")
+        return JobResult(job, None, "out of memory")
     if _RUNS_EACH * job.estimate * job.sampled > seconds_left:
-        return Outcome(job, None, "beyond the time budget")
+        return JobResult(job, None, "beyond the time budget")
     try:
         with undisturbed(stopwatch.device.type):
-            return Outcome(job, job.run(stopwatch))
+            return JobResult(job, job.run(stopwatch))
     except Exception as error:  # any kernel may refuse, a user's own among them
-        return Outcome(job, None, failure_of(error))
+        return JobResult(job, None, failure_of(error))

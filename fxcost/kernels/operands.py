@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxcost.capture.specs import OpCall, TensorSpec
-from fxcost.capture.torch_internals import argument_names, result_names
+from fxcost.ir.specs import OpCall, TensorSpec
+from fxcost.torch_compat.internals import argument_names, result_names
 
 aten = torch.ops.aten
 

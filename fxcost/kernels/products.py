@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxcost.capture.specs import OpCall
-from fxcost.costs.registry import rule
-from fxcost.costs.work import Work, contraction
+from fxcost.costs.counts.registry import rule
+from fxcost.costs.counts.work import Work, contraction
 from fxcost.errors import UsageError
+from fxcost.ir.specs import OpCall
 from fxcost.kernels.dispatch import backend
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int32)

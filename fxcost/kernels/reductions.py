@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxcost.capture.specs import OpCall
-from fxcost.costs.registry import rule
-from fxcost.costs.work import Work
+from fxcost.costs.counts.registry import rule
+from fxcost.costs.counts.work import Work
 from fxcost.errors import UsageError, unknown_name
+from fxcost.ir.specs import OpCall
 from fxcost.kernels.dispatch import backend
 
 OPS = ("sum", "mean", "sumsq", "max")

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import fx
 
-from fxcost.capture import annotations, torch_internals
-from fxcost.capture.effects import evaluate
-from fxcost.capture.graphs import whole_graph
-from fxcost.capture.signatures import Signature, freeze
-from fxcost.capture.tape import Step, Storage, Tape, Value
+from fxcost.ir import annotations
+from fxcost.ir.graphs import whole_graph
+from fxcost.ir.signatures import Signature, freeze
+from fxcost.ir.tape import Step, Storage, Tape, Value
+from fxcost.probing.forward import evaluate
+from fxcost.torch_compat import internals
 
 
 def readers_of(tape: Tape) -> dict[Value, list[Step | None]]:
@@ -38,7 +39,7 @@ class Draft:
         like, inputs = self._like, list(dict.fromkeys(_values_in(args)))
         specs = tuple((value.spec, value.requires_grad) for value in inputs)
         arguments = (tuple, _frozen(args, inputs), (dict,))
-        with torch_internals.clean_slate():
+        with internals.clean_slate():
             effect = evaluate(Signature(func, arguments, specs, self._mode, like.effect.signature.backend))
         outputs = tuple(
             Value(each.spec, each.requires_grad, Storage(each.spec.span, "activation"), 0, inputs[0].device, True, None)

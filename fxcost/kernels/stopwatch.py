@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxcost.capture.specs import OpCall, TensorSpec
-from fxcost.capture.torch_internals import written_arguments
-from fxcost.costs.optimizers import Optimizer
+from fxcost.costs.memory.optimizers import Optimizer
+from fxcost.ir.specs import OpCall, TensorSpec
 from fxcost.kernels.operands import arguments_for, random_tensor, runner_for
+from fxcost.torch_compat.internals import written_arguments
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 25
 _CACHE_BYTES = {"cuda": 256 * 2**20, "cpu": 64 * 2**20}

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fxcost.capture.specs import TensorSpec
-from fxcost.capture.tape import Tape
+from fxcost.ir.specs import TensorSpec
+from fxcost.ir.tape import Tape
 from fxcost.kernels.candidates import Candidate, Function, Group, candidates_for, data_for, function_of, key_of
 from fxcost.kernels.hot_ops import failure_of, fits, undisturbed
 from fxcost.kernels.operands import random_tensor

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fxcost.capture.specs import TensorSpec
+from fxcost.ir.specs import TensorSpec
 from fxcost.kernels.dispatch import interpreting, launching_on
 
 TILE = 4096  # elements that one program loads at a time

@@ -13,7 +13,7 @@ import numpy as np
 from fxcost.planner import chain as column
 from fxcost.planner.chain import Chain, running_sum
 from fxcost.planner.pricing import OVERFLOW, Pricing
-from fxcost.planner.recomputation import Rung
+from fxcost.planner.recomputation import RecomputeLevel
 
 # Effort is counted in work, never in seconds, so that the same inputs give the same plan.
 MOST_ENUMERATED = 1_500_000  # partitions × actions
@@ -172,7 +172,7 @@ def _stage_table(pricing: Pricing, stage: int, starts: np.ndarray, stops: np.nda
     share = needs[stage] / needs[events.stages_of[rank]].sum()
     room = pricing.limits[rank] - pricing.cluster.resident - pricing.bias[rank]
 
-    def at(rung: Rung) -> tuple[np.ndarray, np.ndarray]:
+    def at(rung: RecomputeLevel) -> tuple[np.ndarray, np.ndarray]:
         held, peak = pricing.activations(rung, start, stop)
         running = pricing.in_flight[stage] * held / share + peak - held + chain.crossing[start] + chain.returning[start]
         return fixed / share + np.maximum(running, scratch / share) - room, rung.time[kind, stop] - rung.time[

@@ -13,7 +13,7 @@ import numpy as np
 from fxcost.planner import chain as column
 from fxcost.planner.events import Events
 from fxcost.planner.occupancy import FORWARD, HELD, SIZES, StageMemory, fullest_moments, peaks
-from fxcost.planner.recomputation import Recomputation, Rung
+from fxcost.planner.recomputation import Recomputation, RecomputeLevel
 from fxcost.planner.schedules import SPLIT_BACKWARD
 
 SMOOTHING = 0.004  # the share of a step that cuts between blocks are worth, against cuts inside modules
@@ -73,7 +73,7 @@ class Pricing:
         return counts
 
     @property
-    def rungs(self) -> list[Rung]:
+    def rungs(self) -> list[RecomputeLevel]:
         if self.recompute == "none":
             return [self.recomputation.plain]
         return self.recomputation.ladder[-1:] if self.recompute == "full" else self.recomputation.ladder
@@ -111,7 +111,7 @@ class Pricing:
         optimizer = prices.rank_costs[:, column.OPTIMIZER].max(axis=0)
         return (ends + prices.replica_sum).max(axis=0) + prices.tie_sum + optimizer
 
-    def activations(self, rung: Rung, start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def activations(self, rung: RecomputeLevel, start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """What ops [start, stop) hold for one micro-batch, and their peak."""
         chain, plain = self.chain, self.recomputation.plain
         held = np.maximum(rung.kept[stop] - rung.kept[start], 0) + chain.crossing[start] + chain.unsaved[stop]
@@ -127,7 +127,7 @@ class Pricing:
         running = peaks(self.moments, sizes[stages_of]) - twice
         return self.cluster.resident + costs[:, column.STATE] + np.maximum(running, costs[:, column.GRADS] + scratch)
 
-    def estimated_peaks(self, cuts: np.ndarray, prices: Prices, rung: Rung) -> np.ndarray:
+    def estimated_peaks(self, cuts: np.ndarray, prices: Prices, rung: RecomputeLevel) -> np.ndarray:
         chain, costs, start, stop = self.chain, prices.costs, cuts[:-1], cuts[1:]
         held, peak = (size + costs[:, column.COPIES] for size in self.activations(rung, start, stop))
         grads, deferred = costs[:, column.GRADS], costs[:, column.DEFERRED] * self.split
@@ -142,7 +142,7 @@ class Pricing:
         prices, rank = self.prices(cuts), self.events.placement
         limits, kinds = self.limits[:, None], self.kinds[:, None]
 
-        def at(rung: Rung) -> tuple[np.ndarray, np.ndarray]:
+        def at(rung: RecomputeLevel) -> tuple[np.ndarray, np.ndarray]:
             over = self.estimated_peaks(cuts, prices, rung) + self.bias[:, None] - limits
             return over[rank], rung.time[kinds, cuts[1:]] - rung.time[kinds, cuts[:-1]]
 
@@ -151,7 +151,7 @@ class Pricing:
         overflow = np.maximum(over / limits[rank], 0).max(axis=0)
         return Estimate(time, replay.sum(axis=0) > 0, overflow, time * self.smoothing(cuts) * (1 + OVERFLOW * overflow))
 
-    def climb(self, at: Callable[[Rung], tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    def climb(self, at: Callable[[RecomputeLevel], tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
         """The (excess, time) at the point of the ladder where the excess that `at` gives is gone, or least."""
         over, time = at(self.rungs[0] if self.recompute == "full" else self.recomputation.plain)
         for rung in self.rungs[1:] if (over > 0).any() else ():

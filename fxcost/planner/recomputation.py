@@ -30,7 +30,7 @@ class Option(NamedTuple):
 NOTHING = Option(0.0, 0.0, 0.0, ())
 
 
-class Rung(NamedTuple):
+class RecomputeLevel(NamedTuple):
     """The whole chain at one price, spread over its ops so that any range can be estimated."""
 
     kept: np.ndarray  # [position], as `Chain.kept`
@@ -42,14 +42,14 @@ class Recomputation:
     def __init__(self, chain: Chain) -> None:
         self.chain = chain
         self.curve = chain.kept[1:] + chain.working
-        self.plain = Rung(chain.kept, RangeMax(self.curve), np.zeros(chain.prefix.shape[:2]))
+        self.plain = RecomputeLevel(chain.kept, RangeMax(self.curve), np.zeros(chain.prefix.shape[:2]))
         self._options: dict[tuple[int, int, int], list[Option]] = {}
 
     def time(self, regions: Regions, kind: int) -> float:
         return float(sum(self._times(np.array(start), np.array(stop), kind) for start, stop in regions))
 
     @cached_property
-    def ladder(self) -> list[Rung]:
+    def ladder(self) -> list[RecomputeLevel]:
         """From no recomputation to the most."""
         chain, rungs = self.chain, [self.plain]
         for regions in dict.fromkeys(self._best(0, len(chain), [self._balanced_size], [])[0]):
@@ -68,7 +68,9 @@ class Recomputation:
             for start, stop in regions:
                 relief[stop] = self._bytes[0][stop, stop - start]
                 kept[start] += freed[start:stop].sum() - relief[stop]
-            rungs.append(Rung(running_sum(kept), RangeMax(self.curve - relief.cumsum()[:-1]), running_sum(time, 1)))
+            rungs.append(
+                RecomputeLevel(running_sum(kept), RangeMax(self.curve - relief.cumsum()[:-1]), running_sum(time, 1))
+            )
         return rungs
 
     def options(self, start: int, stop: int, kind: int) -> list[Option]:

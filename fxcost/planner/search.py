@@ -55,12 +55,12 @@ class Request:
 
 
 @dataclass
-class Outcome:
+class SearchResult:
     layouts: list[Layout] = field(default_factory=list)  # that fit, the best first
     nearest: Layout | None = None  # where none does
 
 
-def search(request: Request) -> Outcome:
+def search(request: Request) -> SearchResult:
     return _Search(request).run()
 
 
@@ -83,7 +83,7 @@ class _Search:
         self.misses: list[tuple[float, Layout | Callable[[], Layout]]] = []  # the nearest, by the share lacking
         self.cuts_by_rule = functools.cache(_cuts_by_rule)
 
-    def run(self) -> Outcome:
+    def run(self) -> SearchResult:
         request, tickets = self.request, itertools.count()
         queue: list[tuple[float, int, int, Layout | Line]] = []  # the bound, then the order in which lines began
 
@@ -109,16 +109,16 @@ class _Search:
                 elif result.shortfall > 0:
                     self._missed(result.shortfall / max(result.pricing.cluster.limits), result)
                 elif request.any_will_do:
-                    return Outcome([result])
+                    return SearchResult([result])
                 else:
                     push(result.score, number, result)
         if found:
-            return Outcome(sorted(found.values(), key=lambda layout: _rounded(layout.score)))
+            return SearchResult(sorted(found.values(), key=lambda layout: _rounded(layout.score)))
         if request.any_will_do:
             self.misses = [miss for miss in self.misses if miss[0] <= DOUBT]
         near = [miss if isinstance(miss, Layout) else miss() for _, miss in self.misses]
         nearest = min(near, key=lambda layout: layout.shortfall, default=None)
-        return Outcome([nearest]) if nearest and nearest.shortfall <= 0 else Outcome(nearest=nearest)
+        return SearchResult([nearest]) if nearest and nearest.shortfall <= 0 else SearchResult(nearest=nearest)
 
     def _missed(self, share: float, make: Layout | Callable[[], Layout]) -> None:
         self.misses = sorted([*self.misses, (share, make)], key=lambda miss: miss[0])[:3]

@@ -1,1 +1,1 @@
-"""Micro-batches, stage modules, and the adaptor that runs them on torch.distributed.pipelining."""
+"""What runs on each rank: steps, state, weights and checkpoints."""

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from fxcost.capture import trees
-from fxcost.capture.tape import Step, Tape, Value
 from fxcost.errors import UsageError
-from fxcost.runtime.flow import ancestors
+from fxcost.ir import trees
+from fxcost.ir.tape import Step, Tape, Value
+from fxcost.stages.dataflow import ancestors
 
 _UNCHANGED = {"to", "float", "double", "type_as", "clone", "contiguous", "squeeze", "view", "reshape", "sum", "mean"}
 _SIGNS = {"add": (1, 1), "radd": (1, 1), "sub": (1, -1), "rsub": (-1, 1), "neg": (-1,)}

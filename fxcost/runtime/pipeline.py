@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 
 from fxcost import kernels
-from fxcost.capture import trees
+from fxcost.capture.inputs import Inputs, has_target
 from fxcost.errors import GuardError, PlanError, UsageError
+from fxcost.ir import trees
+from fxcost.ir.batches import tensors_of
 from fxcost.records.files import PathLike
 from fxcost.records.limits import finite_number
 from fxcost.runtime import state as copies
 from fxcost.runtime.agreement import together
-from fxcost.runtime.batches import tensors_of
-from fxcost.runtime.inputs import Inputs, has_target
 from fxcost.runtime.losses import loss_of
 from fxcost.runtime.program import Feed, Program, Seat
 from fxcost.runtime.retracing import Retracer

@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from fxcost.capture import trees
-from fxcost.capture.graphs import partial_graph
+from fxcost.capture.inputs import Inputs
 from fxcost.capture.meta_mode import constant_data
-from fxcost.capture.tape import STATE_KINDS, Step, Tape, Value
 from fxcost.errors import FxcostError, FxcostWarning, UsageError
+from fxcost.ir import trees
+from fxcost.ir.batches import merge_batch
+from fxcost.ir.graphs import partial_graph
+from fxcost.ir.tape import STATE_KINDS, Step, Tape, Value
 from fxcost.planner.events import Events
 from fxcost.planner.schedules import SPLIT_BACKWARD
 from fxcost.runtime import losses
-from fxcost.runtime.batches import merge_batch
-from fxcost.runtime.deferral import Deferral
-from fxcost.runtime.flow import Flow, ancestors
-from fxcost.runtime.inputs import Inputs
 from fxcost.runtime.retracing import Retracer
-from fxcost.runtime.stages import stage_module
 from fxcost.runtime.torch_pipelining import Compute, Schedule, Stage
 from fxcost.runtime.weights import fill
+from fxcost.stages.dataflow import Dataflow, ancestors
+from fxcost.stages.deferral import Deferral
+from fxcost.stages.modules import stage_module
 
 
 class Seat(NamedTuple):
@@ -57,7 +57,7 @@ class Program:
         except FxcostError:  # a graph that holds for one shape
             self._whole = None
         self.loss = self._read_loss(backward)
-        flow = Flow(tape, self.loss.results if self.loss else tape.outputs)
+        flow = Dataflow(tape, self.loss.results if self.loss else tape.outputs)
         self.random = any(step.effect.random for step in flow.ops)
         self.trained = {id(v.tensor) for v in flow.last_grad if v.storage.kind == "param" and v.tensor is not None}
         self.changed = {id(value.tensor) for value in tape.state.values() if value.storage in flow.written}
@@ -72,11 +72,11 @@ class Program:
         self._stages = []
         for index in (index for index, stage in enumerate(plan.stages) if stage.rank == seat.rank):
             final, deferral = index == len(homes) - 1, Deferral()
-            piece = flow.piece(cuts[index], cuts[index + 1], False, final)
-            _make_ready(piece.steps, seat.device)
+            contents = flow.contents(cuts[index], cuts[index + 1], False, final)
+            _make_ready(contents.steps, seat.device)
             split = backward and plan.schedule in SPLIT_BACKWARD
-            module = stage_module(flow, piece, regions[index], final, deferral.rewrite if split else None)
-            self._stages.append(Stage(module, piece, index, homes, seat.device, seat.group, deferral))
+            module = stage_module(flow, contents, regions[index], final, deferral.rewrite if split else None)
+            self._stages.append(Stage(module, contents, index, homes, seat.device, seat.group, deferral))
         self._schedule = None
         if last > first:  # a short batch may leave a replica nothing
             events = Events(plan.schedule, len(plan.ranks), len(self._stages), last - first)
@@ -113,7 +113,7 @@ class Program:
 
         def compute(stage: Stage) -> Compute:
             def call(microbatch: int, received: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-                outputs = stage.submod(*received, *(feed.parts[microbatch][value] for value in stage.piece.inputs))
+                outputs = stage.submod(*received, *(feed.parts[microbatch][value] for value in stage.contents.inputs))
                 if not stage.is_last:
                     return outputs
                 if self.loss is None or feed.weights is None:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from fxcost.capture import torch_internals, trees
+from fxcost.ir import trees
+from fxcost.torch_compat import internals
 
 
 def peak_of(step: Callable[[], Any], held: Iterable[torch.Tensor], device: torch.device) -> int:
@@ -21,7 +22,7 @@ def peak_of(step: Callable[[], Any], held: Iterable[torch.Tensor], device: torch
     return storages.peak
 
 
-class _Storages(torch_internals.DispatchMode):
+class _Storages(internals.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.peak = self._total = 0

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxcost.capture.recording import as_callable, record
-from fxcost.capture.tape import Tape
+from fxcost.capture.inputs import example_from
+from fxcost.capture.model_tapes import as_callable, record
 from fxcost.errors import PlanError
+from fxcost.ir.tape import Tape
 from fxcost.records.plan import PlanRecord
-from fxcost.runtime.flow import Flow
-from fxcost.runtime.inputs import example_from
-from fxcost.runtime.placement import Placement, check_model, place
-from fxcost.runtime.stages import chained_modules
 from fxcost.runtime.state import state_of
+from fxcost.stages.dataflow import Dataflow
+from fxcost.stages.modules import chained_modules
+from fxcost.stages.placement import Placement, check_model, place
 
 
 class Retracer:
@@ -40,11 +40,11 @@ class Retracer:
         check_model(self.plan, state)
         return state
 
-    def place(self, flow: Flow) -> Placement:
+    def place(self, flow: Dataflow) -> Placement:
         return place([(op.module, op.op) for op in self.plan.report.ops], self.plan.stages, flow)
 
     def chained(self) -> list[fx.GraphModule]:
         self.checked_state()
         tape = self.trace_example()
-        flow = Flow(tape, tape.outputs)
+        flow = Dataflow(tape, tape.outputs)
         return chained_modules(flow, *self.place(flow), [stage.state for stage in self.plan.stages])

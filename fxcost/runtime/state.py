@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from fxcost.capture.tape import Tape
+from fxcost.ir.tape import Tape
 from fxcost.records.plan import PlanRecord
 
 _groups: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]]" = weakref.WeakKeyDictionary()

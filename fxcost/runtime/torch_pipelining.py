@@ -16,8 +16,8 @@ from torch.distributed.pipelining.schedules import _Action, _PipelineScheduleRun
 
 from fxcost.errors import FxcostError
 from fxcost.planner.events import Events
-from fxcost.runtime.deferral import Deferral
-from fxcost.runtime.flow import Crossing, Piece, wire_blank
+from fxcost.stages.dataflow import Crossing, StageContents, wire_blank
+from fxcost.stages.deferral import Deferral
 
 Tensors = Sequence[torch.Tensor]
 Compute = Callable[[int, Tensors], tuple[torch.Tensor, ...]]  # from a micro-batch's number and what was received
@@ -27,7 +27,7 @@ class Stage(PipelineStage):
     def __init__(
         self,
         module: torch.nn.Module,
-        piece: Piece,
+        contents: StageContents,
         index: int,
         homes: Sequence[int],
         device: torch.device,
@@ -35,10 +35,10 @@ class Stage(PipelineStage):
         deferral: Deferral,
     ) -> None:
         """`homes` is the global rank of each stage. Static, empty examples keep torch from inferring or allocating."""
-        examples = tuple(torch.empty(0) for _ in piece.received)
+        examples = tuple(torch.empty(0) for _ in contents.received)
         super().__init__(module, index, len(homes), device, examples, (), group=group, dw_builder=deferral.take)
         self._runtime_validate = False
-        self.piece, self._homes, self._deferral = piece, homes, deferral
+        self.contents, self._homes, self._deferral = contents, homes, deferral
         self.compute: Compute | None = None
         self._microbatch = 0
         self._inbox: dict[tuple[str, int], tuple[list[torch.Tensor], list[Any]]] = {}
@@ -63,10 +63,12 @@ class Stage(PipelineStage):
         super().backward_one_chunk(bwd_chunk_id, loss, full_backward, last_backward)
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        return self._receive("F", fwd_chunk_id, self.piece.received, self.stage_index - 1)
+        return self._receive("F", fwd_chunk_id, self.contents.received, self.stage_index - 1)
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        return self._receive("B", bwd_chunk_id, [each for each in self.piece.sent if each.grad], self.stage_index + 1)
+        return self._receive(
+            "B", bwd_chunk_id, [each for each in self.contents.sent if each.grad], self.stage_index + 1
+        )
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         outputs = self.fwd_cache[fwd_chunk_id][0]
@@ -80,7 +82,7 @@ class Stage(PipelineStage):
         return self._send("B", bwd_chunk_id, self.get_local_bwd_output(bwd_chunk_id), self.stage_index - 1)
 
     def get_local_bwd_output(self, mb_index: int) -> tuple[torch.Tensor, ...]:
-        grads = zip(self.piece.received, self.bwd_cache.pop(mb_index), strict=True)
+        grads = zip(self.contents.received, self.bwd_cache.pop(mb_index), strict=True)
         return tuple(
             wire_blank(value, self.device).zero_() if grad is None else grad.to_dense().contiguous()
             for (value, expected), grad in grads
@@ -101,12 +103,12 @@ class Stage(PipelineStage):
         self.bwd_cache.clear()
 
     def _retrieve_recv_activations(self, fwd_chunk_id: int) -> tuple[torch.Tensor, ...]:
-        pairs = zip(self._arrived("F", fwd_chunk_id), self.piece.received, strict=True)
+        pairs = zip(self._arrived("F", fwd_chunk_id), self.contents.received, strict=True)
         return tuple(tensor.requires_grad_(each.grad) for tensor, each in pairs)
 
     def _retrieve_recv_grads(self, bwd_chunk_id: int) -> tuple[torch.Tensor | None, ...]:
         grads = iter(self._arrived("B", bwd_chunk_id))
-        return tuple(next(grads) if each.grad else None for each in self.piece.sent)
+        return tuple(next(grads) if each.grad else None for each in self.contents.sent)
 
     def _validate_fwd_outputs(self, outputs: Any) -> None:
         """torch 2.11 would compare them with the empty examples."""

@@ -14,18 +14,18 @@ import torch
 from torch import nn
 
 import fxcost
-from fxcost.capture import torch_internals
 from fxcost.errors import FxcostWarning, TraceError
 from fxcost.records import limits
+from fxcost.torch_compat import internals
 from tests import zoo
 
 PATCHED = [
-    torch_internals.MODULE_CALL,
-    torch_internals.MODULE_BACKWARD_HOOKS,
-    torch_internals.MODULE_BACKWARD_PRE_HOOKS,
-    torch_internals.FUNCTION_LOOKUP,
-    *torch_internals.SCRIPT_CALLS,
-    torch_internals.CHECKPOINT_GENERATOR,
+    internals.MODULE_CALL,
+    internals.MODULE_BACKWARD_HOOKS,
+    internals.MODULE_BACKWARD_PRE_HOOKS,
+    internals.FUNCTION_LOOKUP,
+    *internals.SCRIPT_CALLS,
+    internals.CHECKPOINT_GENERATOR,
 ]
 
 

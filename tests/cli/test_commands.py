@@ -5,8 +5,8 @@ import sys
 import pytest
 
 import fxcost
-from fxcost.cli import extras
 from fxcost.cli.main import main
+from fxcost.models import extras
 
 CONFIG = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "vocab_size": 99}
 CONFIG |= {"num_attention_heads": 4, "max_position_embeddings": 16}

@@ -7,8 +7,8 @@ import torch
 import fxcost
 from fxcost.api import calibration
 from fxcost.cli.main import main
-from fxcost.costs.rules import count
-from fxcost.costs.timing import op_load, op_time
+from fxcost.costs.counts.rules import count
+from fxcost.costs.time.op_time import op_load, op_time
 from fxcost.hardware import probes
 from fxcost.hardware.catalogue import catalogue, resolve_device
 from fxcost.hardware.factors import FACTORS

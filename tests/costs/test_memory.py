@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxcost
-from fxcost.capture import cuda
+from fxcost.probing import cuda
 from tests import oracle, zoo
 from tests.capture.test_trace import Around
 

@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fxcost
-from fxcost.capture.specs import OpCall, TensorSpec
-from fxcost.costs.timing import factors_of, load_time, op_load, op_time, optimizer_time
-from fxcost.costs.timing_fit import Sample, Samples
-from fxcost.costs.timing_measured import signature_of
-from fxcost.costs.work import Work
+from fxcost.costs.counts.work import Work
+from fxcost.costs.time.fit import Sample, Samples
+from fxcost.costs.time.measured import signature_of
+from fxcost.costs.time.op_time import factors_of, load_time, op_load, op_time, optimizer_time
 from fxcost.hardware.catalogue import catalogue, resolve_device
 from fxcost.hardware.factors import FACTORS, fitted
+from fxcost.ir.specs import OpCall, TensorSpec
 
 aten = torch.ops.aten
 H100, RTX3090 = resolve_device("h100"), resolve_device("rtx3090")

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import fxcost
-from fxcost.costs import registry
+from fxcost.costs.counts import registry
 from fxcost.errors import FxcostWarning
 from tests import oracle
 from tests.costs.test_count_cases import Experts

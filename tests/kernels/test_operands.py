@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxcost
-from fxcost.capture.specs import TensorSpec
 from fxcost.hardware.catalogue import resolve_device
+from fxcost.ir.specs import TensorSpec
 from fxcost.kernels.operands import arguments_for, batch_norm_runner, random_tensor, runner_for
 from fxcost.passes.estimate_time import step_calls
 from tests import zoo

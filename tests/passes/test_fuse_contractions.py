@@ -8,8 +8,8 @@ from torch.fx.passes.infra.pass_manager import PassManager
 from torch.utils.checkpoint import checkpoint
 
 import fxcost
-from fxcost.capture.torch_internals import DispatchMode
 from fxcost.passes import CountFlops, FuseContractions, ShapeProp
+from fxcost.torch_compat.internals import DispatchMode
 
 
 class Ops(DispatchMode):

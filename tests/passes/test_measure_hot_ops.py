@@ -7,10 +7,10 @@ from torch import nn
 import fxcost
 from benchmarks import step_time
 from fxcost.api.calibration import calibrate
-from fxcost.capture import annotations
 from fxcost.errors import FxcostWarning
 from fxcost.hardware.catalogue import resolve_device
 from fxcost.hardware.store import Store
+from fxcost.ir import annotations
 from fxcost.kernels import hot_ops
 from fxcost.kernels.stopwatch import Stopwatch, Times
 from fxcost.passes import EstimateTime, MeasureHotOps

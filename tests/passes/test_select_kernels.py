@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxcost
-from fxcost.capture import annotations
 from fxcost.errors import FxcostWarning
+from fxcost.ir import annotations
 from fxcost.kernels import candidates, fused
 from fxcost.kernels.stopwatch import Stopwatch, Times
 from fxcost.passes import SelectKernels, ShapeProp

@@ -83,15 +83,15 @@ def assert_same_gradients(pipe, reference, times=1, tolerance=1e-4):
 
 def random_cuts(model, args, kwargs, stages, seed, size):
     """The names of ops at which stages can start, anywhere in the graph."""
-    from fxcost.capture.recording import record
-    from fxcost.capture.signatures import Backend
-    from fxcost.capture.tracing import graph_of
-    from fxcost.costs.backward import seeds_of
-    from fxcost.runtime.flow import Flow
+    from fxcost.capture.graph_tapes import graph_of
+    from fxcost.capture.model_tapes import record
+    from fxcost.costs.counts.backward import seeds_of
+    from fxcost.ir.signatures import Backend
+    from fxcost.stages.dataflow import Dataflow
 
     tape = record(model, *fxcost.get_micro_batch((args, kwargs), 0, size), backend=Backend("cuda", (9, 0)))
     graph_of(tape)
-    flow = Flow(tape, seeds_of(tape))
+    flow = Dataflow(tape, seeds_of(tape))
     valid = [at for at in range(1, len(flow.ops)) if flow.valid[at] and flow.ops[at].name not in tape.modules]
     return [flow.ops[at].name for at in sorted(random.Random(seed).sample(valid, stages - 1))]
 

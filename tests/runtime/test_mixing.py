@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fxcost.capture.recording import record
+from fxcost.capture.model_tapes import record
 from fxcost.runtime.losses import read_loss
 
 

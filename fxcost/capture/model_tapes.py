@@ -1,0 +1,207 @@
+"""One forward pass of a model or function to a `Tape`."""
+
+import contextlib
+import inspect
+import keyword
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+
+from fxcost.capture.interception import intercepting
+from fxcost.capture.inventory import walk_modules
+from fxcost.capture.recorder import Recorder
+from fxcost.errors import FxcostError, TraceError, UsageError, unknown_name
+from fxcost.ir import collector, sources, trees
+from fxcost.ir.signatures import Backend, autocast_state
+from fxcost.ir.tape import Argument, Scope, Tape, Value
+from fxcost.torch_compat import internals
+
+# Recording patches torch and lets forward write to the model before undoing that, so one runs at a time.
+_lock = threading.RLock()
+
+
+def record(
+    model: Any,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backend: Backend | None = None,
+    grad: bool = True,
+    autocast: torch.dtype | None = None,
+    loss_fn: Callable[..., Any] | None = None,
+    target: Any = None,
+    opaque: Collection[Any] = (),
+) -> Tape:
+    """Any of the tensors may be meta. Without a `backend`, the trace follows the device that the model is on."""
+    model = as_callable(model)
+    args, kwargs = as_arguments(args, kwargs)
+    module = model if isinstance(model, torch.nn.Module) else getattr(model, "__self__", None)
+    root = module if isinstance(module, torch.nn.Module) else None
+    name = type(model).__name__ if model is root else getattr(model, "__name__", type(model).__name__)
+    ambient = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+    with _lock, collector.paused(), internals.clean_slate():
+        home = _home(root, (args, kwargs))
+        backend = backend or _backend_of(home)
+        recorder = Recorder(home, backend, Scope("", type(model) if model is root else name, None))
+        recorder.outermost = sys._getframe()
+        recorder.opaque_types = tuple(each for each in opaque if isinstance(each, type))
+        autocast = autocast or ambient.get(home.type)
+        recorder.under_autocast = autocast is not None
+        inventory = recorder.inventory
+        try:
+            if root is not None:
+                inventory.adopt(root, "")
+            _check_opaque(opaque, inventory.modules)
+            names = _argument_names(model, len(args), kwargs)
+            given = [*args, *kwargs.values()]
+            if loss_fn is not None:
+                names, given = [*names, "target_" if "target" in names else "target"], [*given, target]
+            arguments = [
+                _argument(recorder, *pair, at >= len(args)) for at, pair in enumerate(zip(names, given, strict=True))
+            ]
+            inputs = [
+                trees.fill(each.template, [recorder.handle(value) for value in each.values]) for each in arguments
+            ]
+            with contextlib.ExitStack() as stack:
+                for kind in {home.type, backend.kind}:
+                    stack.enter_context(autocast_state(kind, autocast))
+                stack.enter_context(torch.set_grad_enabled(grad))
+                stack.enter_context(intercepting(recorder, opaque))
+                output = model(*inputs[: len(args)], **dict(zip(kwargs, inputs[len(args) :], strict=False)))
+                with internals.without_function_modes():
+                    recorder.assign_buffers()
+                if loss_fn is not None:
+                    output = {"loss": loss_fn(output, inputs[-1]), "output": output}
+                with internals.without_function_modes():
+                    template, tensors, _ = trees.flatten(output)
+                    outputs = [recorder.value_of(tensor) for tensor in tensors]
+                    loss = _loss(recorder, output, required=loss_fn is not None)
+            _warn_of_python_state(recorder)
+        except FxcostError:
+            raise
+        except Exception as error:
+            raise _explained(error, recorder) from error
+        finally:
+            inventory.snapshot.restore()
+            recorder.evaluator.forget()
+            recorder.outermost = None
+    if root is None:
+        inventory.modules[""] = inventory.modules[""]._replace(type=name)
+    return Tape(
+        steps=recorder.steps,
+        arguments=arguments,
+        template=template,
+        outputs=outputs,
+        loss=loss,
+        state=inventory.state,
+        transient=inventory.transient,
+        modules=inventory.modules,
+        name=name,
+        backend=backend,
+        grad=grad,
+        eager=not isinstance(model, torch.fx.GraphModule),
+        home=home,
+        evaluator=recorder.evaluator,
+        warnings=recorder.warnings,
+        results=recorder.results,
+    )
+
+
+def as_callable(model: Any) -> Any:
+    if type(model).__name__ == "ExportedProgram":
+        return model.module()
+    if isinstance(model, type) or not callable(model):
+        found = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise UsageError(f"The model is {found}. Give an nn.Module, a function, a GraphModule or an ExportedProgram.")
+    return model
+
+
+def as_arguments(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Anything but a plain tuple is the only positional argument."""
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise UsageError(f"kwargs is a {type(kwargs).__name__}, not a dict. Put positional inputs in one tuple.")
+    return (args if type(args) is tuple else () if args is None else (args,)), dict(kwargs or {})
+
+
+def _home(root: torch.nn.Module | None, inputs: Any) -> torch.device:
+    modules = walk_modules(root, "") if root is not None else ()
+    tensors: list[Any] = [param for _, module in modules for param in module._parameters.values() if param is not None]
+    tensors += trees.flatten(inputs).tensors
+    found = next((tensor.device for tensor in tensors if tensor.is_cuda), "cpu")
+    return torch.device(str(found))  # a new object, which arguments are compared with by identity
+
+
+def _backend_of(device: torch.device) -> Backend:
+    if device.type == "cuda":
+        return Backend("cuda", torch.cuda.get_device_capability(device) if torch.cuda.is_available() else None)
+    return Backend()
+
+
+def _warn_of_python_state(recorder: Recorder) -> None:
+    inventory = recorder.inventory
+    if inventory.snapshot.drew_from_python():
+        recorder.warn("The model draws from Python's or NumPy's random numbers. The graph keeps one draw.")
+    params = (value for value in inventory.state.values() if value.storage.kind == "param")
+    written = next((value.name for value in params if value.storage.written), None)
+    if written and (flag := inventory.snapshot.flipped_flag()):
+        recorder.warn(
+            f"Forward writes to {written} and changes `{flag}`, like a set-up that runs once. The graph would repeat "
+            "the write at each step. Run the model once first."
+        )
+
+
+def _check_opaque(opaque: Collection[Any], modules: Collection[str]) -> None:
+    for each in opaque:
+        if isinstance(each, str) and each not in modules:
+            raise unknown_name("module", each, modules, "`opaque` takes module names, modules and classes.")
+        if not isinstance(each, str | type | torch.nn.Module):
+            raise UsageError(f"`opaque` takes module names, modules and classes, not {each!r}.")
+
+
+def _argument_names(model: Any, count: int, kwargs: dict[str, Any]) -> list[str]:
+    """The model's own names for its positional arguments, so that the graph takes them by keyword too."""
+    try:
+        parameters = inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model).parameters
+        own = [each.name for each in parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    except (TypeError, ValueError):
+        own = []
+    for name in kwargs:
+        if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name) or name == "self":
+            raise UsageError(f"The keyword {name!r} is no Python name. Pass that input inside a dict.")
+    usable = [name if name not in kwargs and name != "self" else "" for name in own] + [""] * count
+    return [usable[index] or f"arg{index}" for index in range(count)] + list(kwargs)
+
+
+def _argument(recorder: Recorder, name: str, given: Any, by_keyword: bool) -> Argument:
+    template, tensors, paths = trees.flatten(given)
+    labels = [name + "".join(f"[{key!r}]" for key in path) for path in paths]
+    values = [
+        recorder.inventory.external(label, tensor, "input") for label, tensor in zip(labels, tensors, strict=True)
+    ]
+    template = trees.rebuild(
+        template, lambda _, leaf: internals.size_hint(leaf) if isinstance(leaf, torch.SymInt) else leaf
+    )
+    return Argument(name, template, tuple(values), by_keyword)
+
+
+def _loss(recorder: Recorder, output: Any, required: bool) -> Value | None:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if isinstance(loss, tuple | list) and loss:
+        loss = loss[0]  # of (sum, count)
+    if isinstance(loss, torch.Tensor):
+        return recorder.value_of(loss)
+    if required:
+        raise UsageError(f"loss_fn returned {type(loss).__name__}. Return a tensor, or a pair (sum, count).")
+    return None
+
+
+def _explained(error: Exception, recorder: Recorder) -> TraceError:
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    where = sources.place(vars(error).get("_fxcost_scope", recorder.scope), sources.nearest(reversed(frames)))
+    return TraceError(
+        f"{where} raised {type(error).__name__}: {str(error).rstrip('.')}. Check that the model runs on these inputs."
+    )

@@ -1,0 +1,30 @@
+"""MODEL and the flags that describe it, to a model and an example batch."""
+
+import argparse
+import re
+
+from fxcost.errors import UsageError
+from fxcost.ir.dtypes import parse_dtype
+from fxcost.models.loading import Request, Workload, load_model
+from fxcost.records.limits import whole_number
+
+
+def load_workload(args: argparse.Namespace, batch: int | None = None, real: bool = False) -> Workload:
+    """`batch` is the default for --batch. Unless `real` or --real, nothing is allocated."""
+    request = Request(
+        batch=batch if args.batch is None else whole_number("--batch", args.batch),
+        seq=None if args.seq is None else whole_number("--seq", args.seq),
+        shape=None if args.input is None else _parse_shape(args.input),
+        dtype=None if args.dtype is None else parse_dtype(args.dtype),
+        real=real or args.real,
+        resize=args.batch is not None,
+        trust_remote_code=args.trust_remote_code,
+    )
+    return load_model(args.model, request)
+
+
+def _parse_shape(text: str) -> tuple[int, ...]:
+    parts = re.split(r"\s*[x×*,]\s*|\s+", text.lower().strip(" ()[],"))
+    if not all(part.isdecimal() and int(part) for part in parts):
+        raise UsageError(f"--input {text!r} is not a shape. Write sizes above zero, as in 3x224x224.")
+    return tuple(map(int, parts))

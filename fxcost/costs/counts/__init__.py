@@ -1,0 +1,1 @@
+"""MACs and FLOPs, forward and backward."""

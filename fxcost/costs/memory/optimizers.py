@@ -1,0 +1,121 @@
+"""What an optimizer keeps, what its step allocates, and how much memory that step moves."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from fxcost.errors import UsageError, unknown_name
+from fxcost.ir.specs import TensorSpec
+
+
+class _Kind(NamedTuple):
+    states: int  # tensors like the parameter
+    kernels: int  # in the unfused step
+    passes: int  # reads and writes of a tensor like the parameter, in those kernels
+
+
+_KINDS = {
+    "sgd": _Kind(0, 1, 3),
+    "sgd-momentum": _Kind(1, 3, 8),
+    "adam": _Kind(2, 7, 18),
+    "adamw": _Kind(2, 8, 20),
+    "adafactor": _Kind(0, 14, 16),
+}
+_FORMS = ("auto", "loop", "foreach", "fused")
+_TENSORS_A_LAUNCH = 36  # how many tensors one multi-tensor kernel takes
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """An optimizer of `torch.optim`, as far as memory and time go.
+
+    `name` is "sgd", "sgd-momentum", "adam", "adamw" or "adafactor". `form` is "loop", "foreach", "fused",
+    or "auto" for torch's default on the device. `master_weights` keeps an fp32 copy of each 16-bit parameter,
+    and its state in fp32.
+    """
+
+    name: str = "adamw"
+    _: dataclasses.KW_ONLY
+    form: str = "auto"
+    master_weights: bool = False
+
+    def __post_init__(self) -> None:
+        name = str(self.name).strip().lower().replace("_", "-").replace("+", "-")
+        if name not in _KINDS:
+            raise unknown_name("optimizer", self.name, _KINDS)
+        if self.form not in _FORMS:
+            raise unknown_name("optimizer form", self.form, _FORMS)
+        if (name, self.form) == ("adafactor", "fused"):
+            raise UsageError("torch's Adafactor has no fused form. Use 'loop' or 'foreach'.")
+        object.__setattr__(self, "name", name)
+
+    def __str__(self) -> str:
+        return (
+            self.name
+            + (f" ({self.form})" if self.form != "auto" else "")
+            + ", fp32 master weights" * self.master_weights
+        )
+
+
+class OptimizerCost(NamedTuple):
+    state: tuple[int, ...]  # the size of each tensor that it keeps
+    temporary: int  # the most that its step adds
+    traffic: int
+    kernels: int
+
+
+def as_optimizer(optimizer: str | Optimizer | None) -> Optimizer | None:
+    if optimizer is None or isinstance(optimizer, Optimizer):
+        return optimizer
+    if not isinstance(optimizer, str):
+        raise UsageError(f"optimizer is a {type(optimizer).__name__}. Give a name, an fxcost.Optimizer or None.")
+    return None if optimizer.strip().lower() == "none" else Optimizer(optimizer)
+
+
+def optimizer_cost(optimizer: Optimizer | None, params: Sequence[TensorSpec], device_kind: str) -> OptimizerCost:
+    """`params` are those that get a gradient, in the model's order."""
+    if optimizer is None or not params:
+        return OptimizerCost((), 0, 0, 0)
+    kind, form = _KINDS[optimizer.name], optimizer.form
+    if form == "auto":
+        form = "foreach" if device_kind == "cuda" and optimizer.name != "adafactor" else "loop"
+    copied = [spec for spec in params if optimizer.master_weights and spec.dtype.itemsize == 2]
+    if copied:
+        params = [spec._replace(dtype=torch.float32) if spec.dtype.itemsize == 2 else spec for spec in params]
+    sizes = [spec.nbytes for spec in params]
+    masters = [4 * spec.numel for spec in copied]
+    state = masters + sizes * kind.states
+    if optimizer.name == "adafactor":
+        state += [nbytes for spec in params for nbytes in _factors(spec)]
+    counts_steps = not optimizer.name.startswith("sgd")
+    if counts_steps and (device_kind == "cpu" or form == "fused"):  # otherwise the counters stay on the host
+        state += [4] * len(params)
+    passes = 3 + 2 * kind.states if form == "fused" else kind.passes
+    launches = len(params) if form == "loop" else math.ceil(len(params) / _TENSORS_A_LAUNCH)
+    return OptimizerCost(
+        state=tuple(state),
+        # Master weights need their gradients in fp32 too, and are copied back afterwards.
+        temporary=sum(masters) + (_temporary(optimizer.name, form, sizes) if counts_steps else 0),
+        traffic=passes * sum(sizes) + 3 * sum(masters),
+        kernels=launches * ((1 if form == "fused" else kind.kernels) + 2 * bool(masters)),
+    )
+
+
+def _factors(spec: TensorSpec) -> list[int]:
+    """Adafactor keeps a row and a column for a matrix, and everything for a vector."""
+    if len(spec.shape) < 2 or not spec.numel:
+        return [spec.nbytes]
+    return [spec.nbytes // spec.shape[-1], spec.nbytes // spec.shape[-2]]
+
+
+def _temporary(name: str, form: str, sizes: list[int]) -> int:
+    if form == "fused":
+        return 0
+    if form == "foreach":
+        return sum(sizes)
+    # Adam's loop holds a square root and its quotient; both loops still hold the result for the parameter before.
+    copies = 1 if name == "adafactor" else 2
+    return max(copies * size + before for size, before in zip(sizes, [0, *sizes], strict=False))

@@ -1,0 +1,1 @@
+"""How long a call takes on a device."""

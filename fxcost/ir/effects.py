@@ -1,0 +1,71 @@
+"""What one signature does: its results, its ATen ops, what it allocates, and what autograd keeps."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from fxcost.ir.signatures import Signature
+from fxcost.ir.specs import OpCall, TensorSpec
+
+
+class NeedsValues(Exception):
+    """The result depends on data."""
+
+
+class Event(NamedTuple):
+    """A storage comes (`nbytes` is its size) or goes (`nbytes` is FREED)."""
+
+    block: int
+    nbytes: int
+
+
+FREED = -1
+FOREIGN = -1  # the block of a tensor that the code brought along
+
+
+class Output(NamedTuple):
+    spec: TensorSpec
+    nbytes: int  # of a new storage
+    alias: int = -1  # the input whose storage it shares
+    offset: int = 0  # from that input's first element
+    same: bool = False  # it is that very input
+
+
+class Inferred(NamedTuple):
+    call: OpCall
+    result: Any  # the op's return value, with an `Output` for each tensor
+    writes: tuple[int, ...]  # positions in `call.inputs`
+    random: bool
+
+
+class Result(NamedTuple):
+    spec: TensorSpec
+    requires_grad: bool
+    block: int  # the inputs' blocks come first, in order
+    offset: int
+    same: bool  # it is the very input whose block it has
+    grown: int  # the `out=` argument that it is, where that got a new block; else -1
+    view: bool  # autograd knows it as a view of that input
+    known: torch.Tensor | None  # its data, where that follows from the signature
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Effect:
+    signature: Signature
+    stand_in: Callable[..., Any] | None  # what runs in the sandbox in place of the function
+    template: Any  # the return value, with a slot for each result
+    results: tuple[Result, ...]  # those returned, then the inputs that it writes to and does not return
+    returned: int
+    calls: tuple[OpCall, ...]
+    events: tuple[Event, ...]
+    sizes: tuple[int, ...]  # of each block
+    saved: tuple[int, ...]  # the blocks that autograd holds
+    last_save: tuple[int, int]  # how many calls and events come before the last tensor is saved
+    writes: tuple[int, ...]  # the inputs that it writes to
+    casts: tuple[tuple[int, int], ...]  # each block that holds a cast of an input, and that input
+    random: bool
+    answers: tuple[Inferred, ...]  # what it learnt from real data
+    from_real_run: bool = False
+    cache: dict[Any, Any] = dataclasses.field(default_factory=dict)  # what later layers work out from it

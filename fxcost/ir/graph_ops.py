@@ -1,0 +1,230 @@
+"""The functions of ours that a traced graph calls when it runs: guards, scopes and checkpoint regions."""
+
+import contextlib
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy
+import torch
+from torch import fx
+from torch.fx.node import has_side_effect
+from torch.nn.attention import sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from fxcost.errors import GuardError
+from fxcost.ir import trees
+from fxcost.ir.signatures import Mode
+from fxcost.torch_compat import internals
+from fxcost.torch_compat.internals import is_fx_symbolic_tracing
+
+_COMPARED = (str, int, float, type(None), enum.Enum, numpy.ndarray, numpy.generic, torch.dtype, torch.Size)
+_AGAIN = "Trace the model again with this input."
+
+
+def _as_node(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Under `fx.symbolic_trace`, which is also how a graph is unpickled, the call stays one node. Else None."""
+    proxies: list[Any] = []
+    if is_fx_symbolic_tracing():
+        fx.node.map_aggregate((args, kwargs), lambda item: proxies.append(item) if isinstance(item, fx.Proxy) else None)
+    return proxies[0].tracer.create_proxy("call_function", target, args, kwargs) if proxies else None
+
+
+def _leaf(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def leaf(*args: Any, **kwargs: Any) -> Any:
+        node = _as_node(leaf, args, kwargs)
+        return function(*args, **kwargs) if node is None else node
+
+    return leaf
+
+
+@has_side_effect
+@_leaf
+def check_input(tensor: Any, shape: Sequence[int], name: str) -> None:
+    """Python ran on the example's shapes, so the graph holds for those alone."""
+    if not isinstance(tensor, torch.Tensor) or tuple(tensor.shape) != tuple(shape):
+        found = f"shape {tuple(tensor.shape)}" if isinstance(tensor, torch.Tensor) else repr(tensor)
+        raise GuardError(f"The graph was traced with {name} of shape {tuple(shape)}, but got {found}. {_AGAIN}")
+
+
+@has_side_effect
+def unpack(argument: Any, expected: dict[trees.Path, Any], name: str) -> list[torch.Tensor]:
+    """The tensors in an argument, once the rest of it is seen to be as traced. `expected` has their shapes."""
+    found = trees.leaves(argument)
+    if found.keys() != expected.keys():
+        raise GuardError(f"The graph was traced with another structure for {name}. {_AGAIN}")
+    for path, leaf in expected.items():
+        label = name + "".join(f"[{key!r}]" for key in path)
+        if isinstance(leaf, TensorShape):
+            check_input(found[path], leaf, label)
+        elif isinstance(leaf, _COMPARED) and not _equal(found[path], leaf):
+            raise GuardError(f"The graph was traced with {label}={leaf!r}, but got {found[path]!r}. {_AGAIN}")
+    return [found[path] for path, leaf in expected.items() if isinstance(leaf, TensorShape)]
+
+
+class TensorShape(tuple[int, ...]):
+    """Stands for a tensor among the leaves that `unpack` expects."""
+
+
+@has_side_effect
+def check_value(read: "Reading", *args: Any, **kwargs: Any) -> None:
+    if not _equal(read.func(*args, **kwargs), read.expected):
+        raise GuardError(
+            f"The graph holds only for data on which {read.where} reads the value that it read while tracing. "
+            f"{_AGAIN} Or pass that module in `opaque=` to keep it as one node."
+        )
+
+
+class Reading:
+    """A value that the model's Python code took from a tensor."""
+
+    def __init__(self, func: Callable[..., Any], expected: Any, where: str) -> None:
+        self.func, self.expected, self.where = func, expected, where
+
+    def __deepcopy__(self, memo: Any) -> "Reading":
+        return self
+
+
+@has_side_effect
+@_leaf
+def check_shape(tensor: torch.Tensor, shape: Sequence[int], where: str) -> None:
+    if tuple(tensor.shape) != tuple(shape):
+        raise GuardError(
+            f"The graph holds only for data on which {where} gives shape {tuple(shape)}, and this gives "
+            f"{tuple(tensor.shape)}. {_AGAIN} Or pass that module in `opaque=` to keep it as one node."
+        )
+
+
+def _equal(found: Any, expected: Any) -> bool:
+    if isinstance(expected, numpy.ndarray) or isinstance(found, numpy.ndarray):
+        return numpy.array_equal(found, expected)
+    if isinstance(expected, list):
+        return isinstance(found, list) and len(found) == len(expected) and all(map(_equal, found, expected))
+    return not isinstance(found, torch.Tensor) and (found == expected or (found != found and expected != expected))
+
+
+GUARDS = (check_value, check_shape, internals.traceable_assert)
+
+
+@_leaf
+def after(tensor: torch.Tensor, written: torch.Tensor) -> torch.Tensor:
+    """`tensor`, once a write to its memory through another view has happened."""
+    return tensor
+
+
+@has_side_effect
+@_leaf
+def keep(result: Any) -> None:
+    """Marks a call that is made for its side effect, so that dead code elimination leaves it."""
+
+
+def build(template: Any, *tensors: torch.Tensor) -> Any:
+    return trees.fill(template, tensors)
+
+
+def tensors_of(tree: Any) -> list[torch.Tensor]:
+    return trees.flatten(tree).tensors
+
+
+def flex_attention(*args: Any) -> Any:
+    """The operator needs dynamo to find the tensors that its score and mask functions close over."""
+    operator = internals.flex_attention_operator()
+    if isinstance(args[3], torch.fx.GraphModule):  # it has done so
+        return operator(*args)
+    return torch.compile(lambda *inner: operator(*inner), backend="eager")(*args[:7])
+
+
+def checkpointed(
+    body: Callable[..., Any], reentrant: bool, unsaved: Sequence[int], copied: Sequence[int], *args: Any
+) -> Any:
+    """`body` under `checkpoint`, which would refuse a later write to the arguments at `unsaved` if it saw them.
+
+    For those at `copied`, the recomputation gets copies from before the first run, so they are written once.
+    """
+    own = {at: args[at] for at in unsaved}
+    before = {at: args[at].clone() for at in copied}
+
+    def run(*saved: Any) -> Any:
+        given = [
+            own.get(at, arg) if at not in before or at in own else before[at].clone() for at, arg in enumerate(saved)
+        ]
+        for at in before:
+            own.pop(at, None)
+        return body(*given)
+
+    return checkpoint(run, *(None if at in own else arg for at, arg in enumerate(args)), use_reentrant=reentrant)
+
+
+class Target:
+    """A callable that fx can name and call."""
+
+    def __init__(self, func: Callable[..., Any], name: str) -> None:
+        self.func = func
+        self.__name__ = name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        node = _as_node(self, args, kwargs)
+        return self._run(args, kwargs) if node is None else node
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.func(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return self.__name__
+
+
+class Apply(Target):
+    """A custom `autograd.Function`, whose own backward stays in force."""
+
+    def __init__(self, owner: Any) -> None:
+        super().__init__(owner.apply, owner.__name__)
+        self.owner = owner
+
+
+class Opaque(Target):
+    """A module kept as one node. Its parameters and buffers are arguments, so that the graph sees their use."""
+
+    def __init__(self, module: torch.nn.Module, names: Sequence[str]) -> None:
+        def run(state: Sequence[torch.Tensor], /, *args: Any, **kwargs: Any) -> Any:
+            return torch.func.functional_call(module, dict(zip(names, state, strict=True)), args, kwargs)
+
+        super().__init__(run, type(module).__name__)
+        self.owner = type(module)
+
+
+class Scoped(Target):
+    """A call under its own `no_grad`, autocast or attention setting.
+
+    Each node carries its setting, in place of markers around a region, so that a graph can be cut anywhere.
+    """
+
+    def __init__(self, func: Callable[..., Any], name: str, mode: Mode, sets_autocast: bool) -> None:
+        super().__init__(func, name + ("" if mode.grad else "_no_grad") + ("_autocast" if sets_autocast else ""))
+        self.mode, self.sets_autocast = mode, sets_autocast
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with contextlib.ExitStack() as stack:
+            if not self.mode.grad:
+                stack.enter_context(torch.no_grad())
+            if self.sets_autocast and (device_type := _device_type((*args, *kwargs.values()))) not in (None, "meta"):
+                dtype = self.mode.autocast
+                stack.enter_context(torch.autocast(device_type, dtype, enabled=dtype is not None, cache_enabled=False))
+            if self.mode.attention is not None:
+                stack.enter_context(sdpa_kernel(list(self.mode.attention)))
+            return self.func(*args, **kwargs)
+
+
+def _device_type(items: Sequence[Any]) -> Any:
+    """That of the tensors among `items`. A CPU scalar may stand beside tensors on a GPU."""
+    found = None
+    for item in items:
+        if found in (None, "cpu") and isinstance(item, torch.Tensor):
+            found = item.device.type
+        elif found in (None, "cpu") and isinstance(item, tuple | list):
+            found = _device_type(item) or found
+    return found
+
+
+apply_of = functools.lru_cache(maxsize=256)(Apply)

@@ -1,0 +1,74 @@
+"""Which line of the user's code a call comes from."""
+
+import functools
+import linecache
+import os
+import re
+import sys
+from collections.abc import Iterable
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from fxcost.ir.tape import Scope, Source
+
+NOWHERE = Source("", 0, "")
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LAYERS = os.path.join(_TORCH, "nn", "modules") + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
+
+
+@functools.lru_cache(maxsize=4096)
+def _rank(file: str) -> int:
+    """2 for the user's code, 1 for torch's layers, 0 for machinery."""
+    if file.startswith(_LAYERS):
+        return 0 if file.endswith("module.py") else 1
+    return 0 if file.startswith((_TORCH, _OURS, "<eval_with_key>")) or file.endswith("contextlib.py") else 2
+
+
+def nearest(frames: Iterable[tuple[CodeType, int]]) -> Source:
+    """The first of `frames` that is the user's, or failing that a layer of torch's."""
+    best = NOWHERE
+    for code, line in frames:
+        rank = _rank(code.co_filename)
+        if rank == 2:
+            return Source(code.co_filename, line, code.co_name)
+        if rank == 1 and best is NOWHERE:
+            best = Source(code.co_filename, line, code.co_name)
+    return best
+
+
+def callers(outermost: FrameType | None) -> Iterable[tuple[CodeType, int]]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame is not outermost:
+        yield frame.f_code, frame.f_lineno
+        frame = frame.f_back
+
+
+def local_of(function: Any, name: str) -> Any:
+    """A local variable of the nearest running call of `function`, or None."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not function.__code__:
+        frame = frame.f_back
+    return frame.f_locals.get(name) if frame else None
+
+
+@functools.lru_cache(maxsize=4096)
+def stack_trace(source: Source) -> str:
+    """In the form of `node.meta["stack_trace"]`."""
+    code = linecache.getline(source.file, source.line).strip()
+    return f'  File "{source.file}", line {source.line}, in {source.function}\n    {code}\n'
+
+
+def parse(stack_trace: str | None) -> Source:
+    frames = [Source(file, int(line), name) for file, line, name in _FRAME.findall(stack_trace or "")]
+    return max(reversed(frames), key=lambda source: _rank(source.file), default=NOWHERE)
+
+
+def place(scope: Scope, source: Source) -> str:
+    """A module and a line, for a message."""
+    kind = getattr(scope.type, "__name__", scope.type)
+    module = f"module {scope.path!r} ({kind})" if scope.path else f"{kind}"
+    return f"{module} at {source}" if source.file else module

@@ -1,0 +1,178 @@
+"""A forward pass as a flat list of steps. Every pass reads this, whichever front end made the graph."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from fxcost.ir import graph_ops
+from fxcost.ir.effects import Effect
+from fxcost.ir.signatures import ArgumentBuilder, Backend, Mode
+from fxcost.ir.specs import TensorSpec
+
+STATE_KINDS = ("param", "buffer")
+# Functions that take only a layout from their tensor argument.
+SHAPE_ONLY = {torch.zeros_like, torch.ones_like, torch.Tensor.new_zeros, torch.Tensor.new_ones}
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Storage:
+    nbytes: int
+    kind: str  # "param", "buffer" (any other tensor that the model holds), "input" or "activation"
+    written: list["Value"] = dataclasses.field(default_factory=list)  # the outcome of each write to it, in order
+
+
+@dataclasses.dataclass(eq=False, slots=True, repr=False)
+class Value:
+    """A tensor at one point in time: a write in place makes a new value on the same storage."""
+
+    spec: TensorSpec
+    requires_grad: bool
+    storage: Storage
+    offset: int
+    device: torch.device
+    varies: bool  # False where it follows from constants and shapes alone
+    family: object  # shared by the views between which autograd carries a write
+    writes_seen: int = 0
+    producer: "Step | None" = None
+    name: str = ""  # of a parameter, buffer or input; kept across writes
+    tensor: torch.Tensor | None = None  # that parameter, buffer or example input
+    known: torch.Tensor | None = None
+    released: int | None = None  # how many steps had run when the model's own code let go of it
+    replaced: bool = False  # a buffer that forward assigns anew, so the graph reads a copy
+
+    def __repr__(self) -> str:
+        return f"Value({self.name or (self.producer and self.producer.name)}: {self.spec})"
+
+
+class Scope(NamedTuple):
+    """One call of a module."""
+
+    path: str
+    type: Any  # a class, or its name in a graph made elsewhere
+    parent: "Scope | None"
+    call: int = 0  # how many calls of this module came before
+
+
+class Source(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.file else ""
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Region:
+    """Steps that run again during backward, in place of saving their activations."""
+
+    reentrant: bool = False
+    held: tuple[Value, ...] = ()  # the tensors that the checkpoint was given and saves, read or not
+    writes_once: bool = False  # the second run leaves buffers alone, which torch's own checkpoint does not
+
+
+@dataclasses.dataclass(eq=False, slots=True, repr=False)
+class Step:
+    """One torch-level call. `inputs` are its distinct tensors, and `outputs` match `effect.results`."""
+
+    index: int
+    name: str
+    effect: Effect
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    scope: Scope
+    source: Source
+    regions: tuple[Region, ...]  # outermost first
+    sets_autocast: bool
+    node: str  # the top-level fx node that runs it
+
+    @property
+    def func(self) -> Callable[..., Any]:
+        return self.effect.signature.func
+
+    @property
+    def mode(self) -> Mode:
+        return self.effect.signature.mode
+
+    @property
+    def op(self) -> str:
+        return op_label(self.func)
+
+    @property
+    def module(self) -> str:
+        return self.scope.path
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return tuple(self.inputs[index] for index in self.effect.writes)
+
+    @property
+    def is_guard(self) -> bool:
+        return self.func in graph_ops.GUARDS
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Its args and kwargs, with a `Value` for each tensor."""
+        return ArgumentBuilder(self.inputs)(self.effect.signature.arguments)
+
+    def __repr__(self) -> str:
+        return f"Step({self.index}, {self.name} in {self.module!r})"
+
+
+Regions = Mapping[Step, tuple[Region, ...]]
+
+
+class Argument(NamedTuple):
+    """One argument of the traced call."""
+
+    name: str
+    template: Any  # with slots that count from its own first tensor
+    values: tuple[Value, ...]
+    keyword: bool
+
+
+class ModuleInfo(NamedTuple):
+    type: str
+    params: tuple[Value, ...]  # its own, not its children's
+    buffers: tuple[Value, ...]
+    packed_params: int  # quantised weights, which are no tensors
+
+
+class DataSource(Protocol):
+    """Works out the real data of a tape's values."""
+
+    def data(self, value: Value) -> torch.Tensor:
+        """Raises `NeedsValues` where it depends on a tensor that has none."""
+
+    def forget(self) -> None:
+        """Let go of all that has been worked out."""
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Tape:
+    steps: list[Step]
+    arguments: list[Argument]  # a loss function's target comes last
+    template: Any  # what the graph returns, with a slot for each of `outputs`; {"loss", "output"} with a loss function
+    outputs: list[Value]
+    loss: Value | None
+    state: dict[str, Value]  # parameters and buffers as forward finds them, a tied one under each of its names
+    transient: set[str]  # the names in `state` that a state dict leaves out
+    modules: dict[str, ModuleInfo]
+    name: str
+    backend: Backend
+    grad: bool
+    eager: bool  # recorded from the model's own code, not from a graph
+    home: torch.device  # the object that a value on the model's own device has as `device`
+    evaluator: DataSource
+    warnings: list[str]
+    results: dict[str, Any]  # by the name of an fx node, what it gives, with a `Value` for each tensor
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [value for argument in self.arguments for value in argument.values]
+
+
+def op_label(func: Any) -> str:
+    name = getattr(func, "__name__", type(func).__name__).partition(".")[0]
+    return name.strip("_") if name.startswith("__") else name

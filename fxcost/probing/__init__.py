@@ -1,0 +1,1 @@
+"""What one call does on the target device, found without data."""

@@ -1,0 +1,253 @@
+"""Running torch code, autograd included, on tensors without data, and logging what it would do."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fxcost.ir.effects import FOREIGN, FREED, Event, Inferred, NeedsValues, Output
+from fxcost.ir.specs import OpCall, TensorSpec
+from fxcost.probing.inference import Packed, describe, infer, outputs_of, with_tensors
+from fxcost.torch_compat import internals
+from fxcost.torch_compat.internals import DatalessTensor, DispatchMode, op_name
+
+aten = torch.ops.aten
+Thunk = Callable[[], torch.Tensor]
+
+
+class Block:
+    """A storage. Python's reference count frees it exactly when torch would free the real one."""
+
+    __slots__ = ("events", "number", "version")
+
+    def __init__(self, number: int, events: list[Event]) -> None:
+        self.number, self.events, self.version = number, events, 0
+
+    def __del__(self) -> None:
+        self.events.append(Event(self.number, FREED))
+
+
+class SandboxTensor(DatalessTensor):
+    spec: TensorSpec
+    block: Block
+    offset: int
+    thunk: tuple[Thunk, int] | None  # how to get its data, as of that version of its block
+
+    @classmethod
+    def make(cls, spec: TensorSpec, block: Block, offset: int = 0, thunk: Thunk | None = None) -> "SandboxTensor":
+        tensor = cls.blank(spec, offset)
+        tensor.spec, tensor.block, tensor.offset = spec, block, offset
+        tensor.thunk = (thunk, block.version) if thunk else None
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise NeedsValues(f"{op}, on a tensor kept from an analysis")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"tensor({self.spec}, no data)"
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise NeedsValues("reading a tensor's memory")
+
+    numpy = tolist = data_ptr = __dlpack__ = _refuse
+
+
+class _Saved(NamedTuple):
+    spec: TensorSpec
+    offset: int
+    block: Block
+
+
+class _Pack:
+    """What autograd holds in place of a saved tensor."""
+
+    __slots__ = ("held", "saved")
+
+    def __init__(self, saved: _Saved, held: list[int]) -> None:
+        self.saved, self.held = saved, held
+        held.append(saved.block.number)
+
+    def __del__(self) -> None:
+        self.held.remove(self.saved.block.number)
+
+
+class Sandbox(DispatchMode):
+    """`answers` are those that an earlier run of the same code got from real data, in order."""
+
+    def __init__(self, kind: str, answers: Sequence[Inferred] = (), lazy: bool = False) -> None:
+        super().__init__()
+        self.kind = kind
+        self.calls: list[OpCall] = []
+        self.events: list[Event] = []
+        self.sizes: list[int] = []
+        self.saved: list[int] = []
+        self.last_save = (-1, -1)  # how many calls and events came before it
+        self.written: set[int] = set()
+        self.casts: list[tuple[int, int]] = []  # a block that holds a cast, and the block that it was cast from
+        self.random = False
+        self.answers: list[Inferred] = []
+        self.guess: Callable[[OpCall], int] | None = None  # how many elements a mask selects, where no data can say
+        self._given = list(answers)
+        self._lazy = lazy
+        self._foreign_leaves: list[torch.Tensor] = []
+
+    def block(self, nbytes: int) -> Block:
+        self.sizes.append(nbytes)
+        self.events.append(Event(len(self.sizes) - 1, nbytes))
+        return Block(len(self.sizes) - 1, self.events)
+
+    def new(self, spec: TensorSpec, thunk: Thunk | None = None) -> SandboxTensor:
+        return SandboxTensor.make(spec, self.block(spec.span), 0, thunk)
+
+    def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
+        def pack(tensor: torch.Tensor) -> Any:
+            self.last_save = (len(self.calls), len(self.events))
+            if type(tensor) is not SandboxTensor:
+                return tensor
+            return _Pack(_Saved(tensor.spec, tensor.offset, tensor.block), self.saved)
+
+        def unpack(packed: Any) -> torch.Tensor:
+            if type(packed) is not _Pack:
+                return packed
+            return SandboxTensor.make(packed.saved.spec, packed.saved.block, packed.saved.offset)
+
+        return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+    @contextlib.contextmanager
+    def without_leaf_gradients(self) -> Iterator[None]:
+        """A custom backward may reach parameters that it was not given as tensors. They keep no gradient of ours."""
+        try:
+            yield
+        finally:
+            for leaf in self._foreign_leaves:
+                if type(leaf.grad) is SandboxTensor:
+                    leaf.grad = None
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is aten.lift_fresh.default and type(args[0]) is not SandboxTensor:
+            data = args[0]
+            return self.new(TensorSpec.of(data), lambda: data)
+        if op is aten.detach.default and type(args[0]) is SandboxTensor:
+            return SandboxTensor.make(
+                args[0].spec, args[0].block, args[0].offset, _thunk_of(args[0]) if self._lazy else None
+            )
+        tensors: list[torch.Tensor] = []
+        frozen = specs_of(args, tensors)
+        named = tuple((name, specs_of(item, tensors)) for name, item in kwargs.items()) if kwargs else ()
+        try:
+            inferred = infer(op, frozen, named, self.kind, (*map(type, args), torch.get_default_dtype()))
+        except NeedsValues:
+            inferred = self._answer(OpCall(op, frozen, named, ()), tensors)
+            self.answers.append(inferred)
+        call = inferred.call
+        if "attention" in op.__name__ and "backward" in op_name(op):
+            call = call._replace(needs=tuple(tensor.requires_grad for tensor in tensors))
+        if tensors or call.results:
+            self.calls.append(call)
+        self.random |= inferred.random
+        self._foreign_leaves += [t for t in tensors if type(t) is not SandboxTensor and t.requires_grad and t.is_leaf]
+        if op is aten._to_copy.default and type(args[0]) is SandboxTensor and not internals.is_view(args[0]):
+            self.casts.append((len(self.sizes), args[0].block.number))
+        run = _lazy_run(inferred, tensors) if self._lazy else None
+        for position in inferred.writes:
+            written = tensors[position]
+            if type(written) is SandboxTensor:
+                written.block.version += 1
+        result = self._wrap(inferred.result, tensors, run)
+        self.written.update(each.block.number for at in inferred.writes if type(each := tensors[at]) is SandboxTensor)
+        return result
+
+    def _wrap(self, result: Any, tensors: list[torch.Tensor], thunk: Callable[[], Any] | None) -> Any:
+        if type(result) is tuple:
+            return tuple(self._wrap(part, tensors, thunk and _item(thunk, at)) for at, part in enumerate(result))
+        if type(result) is not Output:
+            return result
+        if result.alias < 0:
+            return SandboxTensor.make(result.spec, self.block(result.nbytes), 0, thunk)
+        base = tensors[result.alias]
+        if type(base) is not SandboxTensor:
+            return base if result.same else SandboxTensor.make(result.spec, Block(FOREIGN, []), 0, thunk)
+        if not result.same:
+            return SandboxTensor.make(result.spec, base.block, base.offset + result.offset, thunk)
+        if result.spec != base.spec:
+            if base.spec.numel < result.spec.numel:  # an `out=` argument grows
+                base.block = self.block(result.spec.span)
+            base.spec = result.spec
+            base.take_layout(result.spec, base.offset)
+        base.thunk = (thunk, base.block.version) if thunk else None
+        return base
+
+    def _answer(self, call: OpCall, tensors: list[torch.Tensor]) -> Inferred:
+        if self._given:
+            return self._given.pop(0)
+        if call.op is aten.index.Tensor:
+            masks = iter(tensors[1:])
+            indices: list[TensorSpec | None] = []
+            for spec in call.args[1]:
+                tensor = spec and next(masks)
+                if spec and spec.dtype in (torch.bool, torch.uint8):
+                    if spec.shape != call.args[0].shape[len(indices) : len(indices) + len(spec.shape)]:
+                        raise IndexError(f"the mask {spec} does not match the indexed tensor {call.args[0]}")
+                    indices += [TensorSpec((self._selected(call, tensor),), (1,), torch.int64)] * len(spec.shape)
+                else:
+                    indices.append(spec)
+            return describe(call, infer(call.op, (call.args[0], tuple(indices)), (), self.kind).result)
+        if call.op is aten.masked_select.default:
+            shape = torch.broadcast_shapes(*(spec.shape for spec in call.inputs))
+            spec = TensorSpec((self._selected(call, tensors[1], shape),), (1,), call.args[0].dtype)
+            return describe(call, Output(spec, spec.span))
+        if not self._lazy:
+            raise NeedsValues(str(call.op))
+        data = [_thunk_of(tensor)() for tensor in tensors]
+        result, data = _run(describe(call, None), data)
+        return describe(call, outputs_of(result, data))
+
+    def _selected(self, call: OpCall, mask: torch.Tensor, shape: Sequence[int] | None = None) -> int:
+        if self.guess:
+            return self.guess(call)
+        if not self._lazy:
+            raise NeedsValues("a boolean index")
+        data = _thunk_of(mask)()
+        return int(data.expand(shape or data.shape).count_nonzero())
+
+
+def specs_of(item: Any, tensors: list[torch.Tensor]) -> Any:
+    """`item` as `OpCall` holds it. The tensors met are added to `tensors`."""
+    if isinstance(item, torch.Tensor):
+        tensors.append(item)
+        return item.spec if type(item) is SandboxTensor else TensorSpec.of(item)
+    if isinstance(item, tuple | list):
+        return tuple([specs_of(part, tensors) for part in item])
+    return Packed(item) if isinstance(item, torch.ScriptObject) else item
+
+
+def _thunk_of(tensor: torch.Tensor) -> Thunk:
+    if type(tensor) is not SandboxTensor:
+        return lambda: tensor
+    if tensor.thunk and tensor.thunk[1] == tensor.block.version:
+        return tensor.thunk[0]
+
+    def unknown() -> torch.Tensor:
+        raise NeedsValues("a tensor written through an alias")
+
+    return unknown
+
+
+def _item(thunk: Callable[[], Any], index: int) -> Thunk:
+    return lambda: thunk()[index]
+
+
+def _lazy_run(inferred: Inferred, tensors: list[torch.Tensor]) -> Callable[[], Any]:
+    thunks = [_thunk_of(tensor) for tensor in tensors]
+    return functools.cache(lambda: _run(inferred, [thunk() for thunk in thunks])[0])
+
+
+def _run(inferred: Inferred, data: list[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
+    data = [tensor.clone() if index in inferred.writes else tensor.detach() for index, tensor in enumerate(data)]
+    device = next((tensor.device for tensor in data if not tensor.is_cpu), torch.device("cpu"))
+    remaining = iter(data)
+    args, kwargs = with_tensors(inferred.call, lambda _: next(remaining), device)
+    return inferred.call.op(*args, **kwargs), data

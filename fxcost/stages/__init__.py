@@ -1,0 +1,1 @@
+"""Where a cut can fall, what crosses it, and each stage's module and price."""

@@ -1,0 +1,115 @@
+"""Putting off the weight gradients of linear layers and convolutions, for the zero-bubble schedules.
+
+torch splits backward by walking the autograd graph twice. That keeps every activation until the
+second walk, recomputes a checkpoint once for each weight, and drops the gradient of a parameter whose
+path meets no stage input. Here the first half is an ordinary backward, in which these layers note
+their input and their output's gradient; the second half multiplies the two.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from fxcost.ir.graph_ops import Target
+from fxcost.ir.tape import Step, Value
+
+Gradient = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # (input, weight, output's gradient)
+_CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
+_PRODUCTS = (torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.mm, torch.Tensor.__matmul__)
+# The position of the input among the arguments. The weight is the next.
+_INPUT_AT: dict[Any, int] = {functional.linear: 0, torch.addmm: 1} | dict.fromkeys(_CONVOLUTIONS + _PRODUCTS, 0)
+
+
+def deferrable(step: Step) -> tuple[Value, Value] | None:
+    """The input and the weight of a step whose weight gradient can wait."""
+    if step.func not in _INPUT_AT or not step.outputs[0].requires_grad:
+        return None
+    (args, kwargs), at = step.arguments(), _INPUT_AT[step.func]
+    if kwargs or len(args) < at + 2:
+        return None
+    source, weight = args[at : at + 2]
+    if weight.producer or weight.storage.kind != "param" or not weight.requires_grad or source is weight:
+        return None
+    if step.func in _CONVOLUTIONS:
+        plain = len(source.spec.shape) == len(weight.spec.shape) and not any(isinstance(arg, str) for arg in args)
+    else:
+        plain = len(weight.spec.shape) == 2
+    return (source, weight) if plain and weight.spec.dtype.is_floating_point else None
+
+
+class Deferral:
+    """The weight gradients that one stage has put off."""
+
+    def __init__(self) -> None:
+        self.active = False
+        self.pending: list[tuple[Gradient, torch.Tensor, torch.Tensor, torch.Tensor]] = []
+
+    def rewrite(self, step: Step) -> Step:
+        if not deferrable(step):
+            return step
+        func, at = step.func, _INPUT_AT[step.func]
+
+        def run(*args: Any) -> torch.Tensor:
+            source, weight = args[at : at + 2]
+            kind = source.device.type
+            if torch.is_autocast_enabled(kind) and source.dtype != torch.float64:
+                source = source.to(torch.get_autocast_dtype(kind))
+            output = func(*args[:at], source, weight.detach(), *args[at + 2 :])
+            return _Tap.apply(output, source.detach(), weight, _gradient(func, args), self)
+
+        signature = step.effect.signature._replace(func=Target(run, step.op))
+        return dataclasses.replace(step, effect=dataclasses.replace(step.effect, signature=signature))
+
+    def take(self) -> Callable[[], None]:
+        """The second half of the backward that has just run."""
+        pending, self.pending = self.pending[::-1], []
+
+        def finish() -> None:
+            while pending:
+                gradient, source, weight, grad = pending.pop()
+                with torch.no_grad():
+                    result = gradient(source, weight, grad)
+                del source, grad
+                weight.backward(result)
+                del result
+
+        return finish
+
+
+class _Tap(torch.autograd.Function):
+    """Passes a layer's output through, and answers for its weight."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Any, source: Any, weight: Any, gradient: Gradient, deferral: Deferral) -> Any:
+        ctx.save_for_backward(source)
+        ctx.weight, ctx.gradient, ctx.deferral = weight, gradient, deferral
+        return output.detach()  # autograd would take `output` itself for a view, and refuse a write to it
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        (source,) = ctx.saved_tensors
+        if not ctx.deferral.active:
+            return grad, None, ctx.gradient(source, ctx.weight, grad), None, None
+        ctx.deferral.pending.append((ctx.gradient, source, ctx.weight, grad))
+        return grad, None, None, None, None
+
+
+def _gradient(func: Any, args: tuple[Any, ...]) -> Gradient:
+    options = (*args[3:], *(1, 0, 1, 1)[len(args[3:]) :]) if func in _CONVOLUTIONS else ()
+
+    def convolution(source: torch.Tensor, weight: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+        axes = weight.dim() - 2
+        stride, padding, dilation = ([each] * axes if isinstance(each, int) else each for each in options[:3])
+        return torch.ops.aten.convolution_backward(
+            *(grad, source, weight.to(grad.dtype), None, stride, padding, dilation),
+            *(False, [0] * axes, options[3], [False, True, False]),
+        )[1].to(weight.dtype)
+
+    def product(source: torch.Tensor, weight: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+        rows, grads = source.reshape(-1, source.shape[-1]), grad.reshape(-1, grad.shape[-1])
+        return (grads.T @ rows if func is functional.linear else rows.T @ grads).to(weight.dtype)
+
+    return convolution if options else product

@@ -1,0 +1,116 @@
+"""Positions in a flow in terms of the model's modules: its repeated blocks, and names for cuts and stages."""
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from fxcost.errors import PlanError, unknown_name
+from fxcost.stages.dataflow import Dataflow
+
+
+def lineage(path: str) -> Iterator[str]:
+    """The module and those above it, outermost first, the model itself left out."""
+    return itertools.accumulate(path.split(".") if path else (), "{}.{}".format)
+
+
+class Outline:
+    def __init__(self, flow: Dataflow, times: Sequence[float]) -> None:
+        self.flow, self._times = flow, np.asarray(times)
+        lines = {path: tuple(lineage(path)) for path in {step.module for step in flow.ops}}
+        self._lines = [lines[step.module] for step in flow.ops]
+        self._ops: dict[str, list[int]] = defaultdict(list)  # of each module and all below it
+        for at, line in enumerate(self._lines):
+            for path in line:
+                self._ops[path].append(at)
+        self._parents = {path.rpartition(".")[0] for path in self._ops}
+
+    @cached_property
+    def blocks(self) -> list[str]:
+        """The numbered modules of one class that make up most of the model; of several such classes, the finest."""
+        classes: dict[str, list[str]] = defaultdict(list)
+        for path in self._ops:
+            if path[-1].isdigit() and path in self.flow.tape.modules:
+                kind = self.flow.tape.modules[path].type
+                if not (classes[kind] and path.startswith(f"{classes[kind][-1]}.")):
+                    classes[kind].append(path)
+        repeated = [
+            (sum(self._times[self._ops[p]].sum() for p in own), own) for own in classes.values() if len(own) > 1
+        ]
+        # Single layers stand in only where no class with parts amounts to much: a head can outweigh the blocks.
+        composite = [(time, own) for time, own in repeated if own[0] in self._parents and time > self._times.sum() / 20]
+        longest = max((time for time, _ in composite or repeated), default=0.0)
+        return max((own for time, own in composite or repeated if time >= 0.8 * longest), key=len, default=[])
+
+    @cached_property
+    def block_starts(self) -> list[int]:
+        return [self._ops[path][0] for path in self.blocks]
+
+    @cached_property
+    def layers(self) -> list[int]:
+        """Where the blocks start, and where each module outside them does that holds no block."""
+        inside, around = set(self.blocks), {path for block in self.blocks for path in lineage(block)}
+        outside = (p for p in self._ops if p not in around and p.rpartition(".")[0] in (around - inside) | {""})
+        return sorted({*self.block_starts, *(self._ops[path][0] for path in outside)})
+
+    def roughness(self) -> np.ndarray:
+        """[position]: 0 between layers, more at the edge of a module within one, and 1 between two of its ops."""
+        roughness = np.ones(len(self._lines) + 1)
+        for at in range(1, len(self._lines)):
+            before, after = self._lines[at - 1], self._lines[at]
+            if starting := self._starting(at):
+                roughness[at] = 0.5 if starting == after[-1] and len(after) > 2 else 0.3
+            elif before != after:
+                roughness[at] = 0.7
+        roughness[self.layers] = 0
+        return np.where(self.flow.valid, roughness, np.inf)
+
+    def cut_name(self, position: int) -> str:
+        """The outermost module that starts there, or else the op within its module."""
+        step = self.flow.ops[position]
+        return self._starting(position) or (f"{step.name} in {step.module}" if step.module else step.name)
+
+    def modules(self, start: int, stop: int) -> tuple[str, ...]:
+        """The outermost modules within ops [start, stop). One without parts belongs where it starts."""
+        found: dict[str, None] = {}
+        for line in dict.fromkeys(self._lines[start:stop]):
+            for path in line:
+                ops = self._ops[path]
+                if ops[0] >= start and (ops[-1] < stop or path not in self._parents):
+                    found[path] = None
+                    break
+        return tuple(found)
+
+    def positions(self, names: Sequence[str]) -> list[int]:
+        """The cuts before these modules, or ops. One at the very start is no cut."""
+        tape, indices = self.flow.tape, [step.index for step in self.flow.ops]
+        first = {step.name: step.index for step in tape.steps}
+        first |= {path: step.index for step in reversed(tape.steps) for path in lineage(step.module)}
+        for name in names:
+            if name not in first:
+                ran = [path for path in tape.modules if path in first]
+                raise unknown_name("module", name, ran, "`split` takes modules that run in forward.")
+        found = [bisect.bisect_left(indices, first[name]) for name in names]
+        if found[:1] == [0]:
+            names, found = names[1:], found[1:]
+        for name, before, at in zip(names, [0, *found], found, strict=False):
+            if not before < at < len(indices):
+                raise PlanError(f"A stage next to {name} would be empty. Name modules in the order in which they run.")
+            if not self.flow.valid[at]:
+                raise PlanError(
+                    f"No stage can start at {name}: a tensor that is written in place is used on both sides of it. "
+                    "Name a module further on, or leave `split` to the planner."
+                )
+        return found
+
+    def _starting(self, position: int) -> str:
+        """The outermost module that starts at the position, though not a list that only holds it."""
+        starting = [path for path in self._lines[position] if self._ops[path][0] == position]
+        scope, called = self.flow.ops[position].scope, set()
+        while scope and starting:
+            called.add(scope.path)
+            scope = scope.parent  # type: ignore[assignment]
+        return next((path for path in starting if path in called), "")

@@ -1,0 +1,119 @@
+"""Finding a plan's cuts in a new trace, whose ops can differ with the device, the shapes and the mode.
+
+An op is known by its module, its function, and how many such came before it. A cut goes before the
+first op of its stage that is still there, and then moves as far as it must to be valid and to leave
+each parameter in its stage.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fxcost.errors import PlanError
+from fxcost.records.plan import PlanRecord, StageRecord
+from fxcost.stages.dataflow import Dataflow
+from fxcost.stages.modules import replayable
+
+
+class PlannedStage(NamedTuple):
+    """As much of a `StageRecord` as finding the stage again needs."""
+
+    rank: int
+    start: int
+    cut: str
+    state: tuple[str, ...]
+    regions: tuple[tuple[int, int], ...]
+
+
+class Placement(NamedTuple):
+    cuts: list[int]  # each stage's start, and then the end; a stage may be empty
+    regions: list[list[tuple[int, int]]]  # for each stage
+
+
+def fingerprint(state: Mapping[str, torch.Tensor]) -> str:
+    shapes = sorted((name, tuple(t.shape)) for name, t in state.items() if isinstance(t, torch.nn.Parameter))
+    return hashlib.sha256(repr(shapes).encode()).hexdigest()[:16]
+
+
+def check_model(record: PlanRecord, state: Mapping[str, torch.Tensor]) -> None:
+    if fingerprint(state) != record.fingerprint:
+        odd = sorted({name for stage in record.stages for name in stage.state} ^ state.keys())
+        cause = f"only one of them has {odd[0]}" if odd else "their parameters differ in shape"
+        raise PlanError(
+            f"The plan was made for another model, {record.report.model}: {cause}. Pass that model, or plan this one."
+        )
+
+
+def place(ops: Sequence[tuple[str, str]], planned: Sequence[PlannedStage | StageRecord], flow: Dataflow) -> Placement:
+    """`ops` has the module and the function of each op that was planned."""
+    count, steps = len(flow.ops), flow.tape.steps
+    keys = _keys((step.module, step.op) for step in steps)
+    found = {key: flow.position[step] for key, step in zip(keys, steps, strict=True) if step in flow.position}
+    following = [count]  # for each planned op, the position of the first from there on that is still here
+    for key in reversed(_keys(ops)):
+        following.append(found.get(key, following[-1]))
+    following.reverse()
+
+    homes: dict[int, set[int]] = {}
+    for index, stage in enumerate(planned):
+        for name in stage.state:
+            value = flow.tape.state.get(name)
+            if value is not None and (value.storage.kind == "param" or value.storage in flow.written):
+                homes.setdefault(id(value.tensor), set()).add(index)
+    earliest, latest = np.zeros(len(planned) + 1, int), np.full(len(planned) + 1, count)
+    for tensor, stages in homes.items():
+        if users := flow.state_users.get(tensor):
+            earliest[max(stages) + 1] = max(earliest[max(stages) + 1], max(users) + 1)
+            latest[min(stages)] = min(latest[min(stages)], min(users))
+    earliest, latest = np.maximum.accumulate(earliest), np.minimum.accumulate(latest[::-1])[::-1]
+
+    cuts, valid = [0], np.flatnonzero(flow.valid)
+    for index, stage in enumerate(planned[1:], 1):
+        allowed = valid[(valid >= max(earliest[index], cuts[-1])) & (valid <= latest[index])]
+        if not len(allowed):
+            raise _moved(f"the cut at {stage.cut} has no place")
+        cuts.append(int(allowed[np.abs(allowed - following[stage.start]).argmin()]))
+    cuts.append(count)
+    for name, value in flow.tape.state.items():
+        if stages := homes.get(id(value.tensor), set()):
+            users = flow.state_users.get(id(value.tensor), set())
+            used = np.searchsorted(cuts[1:-1], list(users), side="right")
+            if {planned[at].rank for at in used} - {planned[at].rank for at in stages}:
+                raise _moved(f"{name} is read on a rank that does not hold it")
+
+    wanted = [[(following[start], following[stop]) for start, stop in stage.regions] for stage in planned]
+    limits = replayable(flow) if any(wanted) else ([], [])
+    return Placement(cuts, [_safe(own, cuts[at], cuts[at + 1], *limits) for at, own in enumerate(wanted)])
+
+
+def _keys(ops: Iterable[tuple[str, str]]) -> list[tuple[str, str, int]]:
+    seen: Counter[tuple[str, str]] = Counter()
+    keys = []
+    for op in ops:
+        keys.append((*op, seen[op]))
+        seen[op] += 1
+    return keys
+
+
+def _safe(wanted: list, start: int, stop: int, can_replay: list[bool], opens: list[bool]) -> list[tuple[int, int]]:
+    """The parts of the `wanted` regions that lie in the stage and can be recomputed in this trace."""
+    regions = []
+    for first, last in wanted:
+        first, last = max(first, start), min(last, stop)
+        first = next((at for at in range(first, last) if opens[at] and can_replay[at]), last)
+        last = next((at for at in range(first, last) if not can_replay[at]), last)
+        if first < last:
+            regions.append((first, last))
+            start = last
+    return regions
+
+
+def _moved(what: str) -> PlanError:
+    return PlanError(
+        f"On these inputs the model takes another path than the planned one, and {what}. "
+        "Make the plan with inputs like these, and with the model in this mode."
+    )
