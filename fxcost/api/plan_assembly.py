@@ -60,6 +60,7 @@ def plan_record(
         microbatches=events.microbatches,
         microbatch_size=example.size,
         data_parallel=replicas,
+        per_machine=devices[0].per_machine,
         stages=stages,
         ranks=ranks,
         step_time=step_time,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from fxcost.records.limits import MAX_MICROBATCHES, MAX_RANKS
+from fxcost.records.mesh import Mesh
 from fxcost.records.report import DeviceSummary, Memory, ReportRecord
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "looped-bfs", "zb-h1", "interleaved-zb", "zbv", "dualpipev")
@@ -133,13 +134,14 @@ class PlanRecord:
     autocast: str | None
     opaque: tuple[str, ...]  # the modules that were kept as one op
     warnings: tuple[str, ...]  # the plan's own; the report has more
+    per_machine: int = 8  # processes that share a machine
 
     def __post_init__(self) -> None:
         if self.schedule not in SCHEDULES:
             raise ValueError(f"unknown schedule {self.schedule!r}")
         if not (1 <= self.microbatches <= MAX_MICROBATCHES and 1 <= len(self.ranks) <= MAX_RANKS):
             raise ValueError("the number of micro-batches or of ranks is out of range")
-        if min(self.microbatch_size, self.data_parallel) <= 0 or self.step_time < 1e-15:
+        if min(self.microbatch_size, self.data_parallel, self.per_machine) <= 0 or self.step_time < 1e-15:
             raise ValueError("sizes and times must be above zero")
         edges = [*(stage.start for stage in self.stages), len(self.report.ops)]
         if edges[0] != 0 or edges != sorted(set(edges)):
@@ -159,6 +161,10 @@ class PlanRecord:
             count[at] == count[at + 1] + count[at + 2] == self.microbatches and count[at + 2] == count[at + 3]
             for at in range(0, 4 * stages, 4)
         )
+
+    @property
+    def mesh(self) -> Mesh:
+        return Mesh(pipeline=len(self.ranks), replicate=self.data_parallel, per_machine=self.per_machine)
 
     @property
     def batch_size(self) -> int:

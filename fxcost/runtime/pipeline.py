@@ -18,7 +18,7 @@ from fxcost.records.limits import finite_number
 from fxcost.runtime import state as copies
 from fxcost.runtime.agreement import together
 from fxcost.runtime.losses import loss_of
-from fxcost.runtime.program import Feed, Program, Seat
+from fxcost.runtime.program import Feed, Program, ThisProcess
 from fxcost.runtime.retracing import Retracer
 from fxcost.runtime.weights import materialise, seed_generators
 
@@ -37,12 +37,12 @@ class Pipeline:
         self._programs: dict[Any, Program] = {}
         self._draws = False
         self._nothing = torch.nn.Parameter(torch.empty(0, device=self._device))
-        ranks, replicas = len(plan.ranks), plan.data_parallel
+        mesh = plan.mesh
 
         def check() -> dict[str, torch.Tensor]:
-            if dist.get_world_size() != ranks * replicas:
+            if dist.get_world_size() != mesh.world_size:
                 raise PlanError(
-                    f"The plan is for {ranks * replicas} processes ({ranks} ranks × {replicas} replicas), "
+                    f"The plan is for {mesh.world_size} processes ({mesh.pipeline} ranks × {mesh.data_parallel} replicas), "
                     f"and the world size is {dist.get_world_size()}. Start that many, or plan again."
                 )
             if not (callable(loss_fn) or (loss_fn is None and not plan.needs_loss_fn)):
@@ -53,9 +53,9 @@ class Pipeline:
         facts = plan.schedule, plan.microbatch_size, plan.autocast, plan.fingerprint, layout
         other = "hold different plans. Make the plan once, save it, and load that file on every rank."
         state = together(check, self._device, lambda _: {other: facts})
-        groups = [copies.group_of(range(replica, ranks * replicas, replicas)) for replica in range(replicas)]
-        rank, replica = divmod(dist.get_rank(), replicas)
-        self._seat = Seat(rank, replica, self._device, groups[replica])
+        self._process = ThisProcess(
+            mesh.coordinates(dist.get_rank()), self._device, copies.group_along(mesh, "pipeline")
+        )
         self._known = set(map(id, state.values()))
         self._held = copies.held_here(plan, state)
         seed = torch.tensor([_draw() if callable(weights) else 0], device=self._device)
@@ -97,9 +97,8 @@ class Pipeline:
             return self._total(program, found)[0]
         plan = self._retracer.plan
         if plan.data_parallel > 1:
-            first = plan.stages[-1].rank * plan.data_parallel
-            group = copies.group_of(range(first, first + plan.data_parallel))
-            if self._seat.rank == plan.stages[-1].rank:
+            group = copies.group_along(plan.mesh, "replicate", "shard")
+            if self._process.at.pipeline == plan.stages[-1].rank:
                 gathered: list[Any] = [None] * plan.data_parallel
                 dist.all_gather_object(
                     gathered, [[t.cpu() for t in trees.flatten(each).tensors] for each in found], group
@@ -164,7 +163,7 @@ class Pipeline:
                 with contextlib.suppress(GuardError):  # it was traced for other values, so it is traced again
                     feed = program.feed(inputs)
             if program is None or feed is None:
-                program = Program(self._retracer, self._seat, inputs, loss_fn, backward)
+                program = Program(self._retracer, self._process, inputs, loss_fn, backward)
                 if program.trained - self._known:
                     raise UsageError("The loss trains a parameter that is not the model's. Register it on the model.")
                 feed = program.feed(inputs)

@@ -16,6 +16,7 @@ from fxcost.ir.graphs import partial_graph
 from fxcost.ir.tape import STATE_KINDS, Step, Tape, Value
 from fxcost.planner.events import Events
 from fxcost.planner.schedules import SPLIT_BACKWARD
+from fxcost.records.mesh import Coordinates
 from fxcost.runtime import losses
 from fxcost.runtime.retracing import Retracer
 from fxcost.runtime.torch_pipelining import Compute, Schedule, Stage
@@ -25,11 +26,8 @@ from fxcost.stages.deferral import Deferral
 from fxcost.stages.modules import stage_module
 
 
-class Seat(NamedTuple):
-    """Where this process stands."""
-
-    rank: int  # in its pipeline
-    replica: int
+class ThisProcess(NamedTuple):
+    at: Coordinates
     device: torch.device
     group: dist.ProcessGroup | None  # its pipeline
 
@@ -44,12 +42,13 @@ class Feed(NamedTuple):
 class Program:
     """Building one sends nothing, so that a failure can be shared with the other ranks first."""
 
-    def __init__(self, retracer: Retracer, seat: Seat, inputs: Inputs, loss_fn: Any, backward: bool) -> None:
-        plan, self._seat, self._has_target = retracer.plan, seat, loss_fn is not None
+    def __init__(self, retracer: Retracer, process: ThisProcess, inputs: Inputs, loss_fn: Any, backward: bool) -> None:
+        plan, self._process, self._has_target = retracer.plan, process, loss_fn is not None
         batch = inputs.size
         self._size = max(size for size in range(1, min(plan.microbatch_size, batch) + 1) if batch % size == 0)
         self._count = batch // self._size
-        first, last = (-(-self._count * replica // plan.data_parallel) for replica in (seat.replica, seat.replica + 1))
+        replica = plan.mesh.replica(process.at)
+        first, last = (-(-self._count * each // plan.data_parallel) for each in (replica, replica + 1))
         self._share = slice(first, last)
         self.tape = tape = retracer.trace(inputs.part(0, self._size).tree, loss_fn, backward)
         try:
@@ -65,22 +64,24 @@ class Program:
             raise UsageError("The loss needs no gradient. Unfreeze a parameter, or call `evaluate`.")
 
         counted = [each for term in (self.loss.terms if self.loss else ()) for each in (term.counted or ())[:2]]
-        self._prelude = _Prelude(tape, [each for each in counted if isinstance(each, Value)], flow.checks, seat.device)
+        self._prelude = _Prelude(
+            tape, [each for each in counted if isinstance(each, Value)], flow.checks, process.device
+        )
         cuts, regions = retracer.place(flow)
         self.boundaries = [[(str(value.spec), grad) for value, grad in flow.crossing(cut)] for cut in cuts[1:-1]]
-        homes = [stage.rank * plan.data_parallel + seat.replica for stage in plan.stages]
+        homes = [plan.mesh.process(process.at._replace(pipeline=stage.rank)) for stage in plan.stages]
         self._stages = []
-        for index in (index for index, stage in enumerate(plan.stages) if stage.rank == seat.rank):
+        for index in (index for index, stage in enumerate(plan.stages) if stage.rank == process.at.pipeline):
             final, deferral = index == len(homes) - 1, Deferral()
             contents = flow.contents(cuts[index], cuts[index + 1], False, final)
-            _make_ready(contents.steps, seat.device)
+            _make_ready(contents.steps, process.device)
             split = backward and plan.schedule in SPLIT_BACKWARD
             module = stage_module(flow, contents, regions[index], final, deferral.rewrite if split else None)
-            self._stages.append(Stage(module, contents, index, homes, seat.device, seat.group, deferral))
+            self._stages.append(Stage(module, contents, index, homes, process.device, process.group, deferral))
         self._schedule = None
         if last > first:  # a short batch may leave a replica nothing
             events = Events(plan.schedule, len(plan.ranks), len(self._stages), last - first)
-            self._schedule = Schedule(self._stages, events, seat.rank, backward)
+            self._schedule = Schedule(self._stages, events, process.at.pipeline, backward)
         for value in (*tape.inputs, *(self._whole.inputs if self._whole else ())):
             value.tensor = None  # or each kept trace would keep a batch alive
         notes = [*tape.warnings, *(self.loss.warnings() if self.loss else ())]
@@ -95,7 +96,7 @@ class Program:
         whole = self._whole
         loss = losses.read_loss(self.tape, whole, self._count)
         factors = list(dict.fromkeys(value for term in loss.terms for value, _ in term.factors))
-        self._factors = _Prelude(whole, factors, (), self._seat.device) if whole and factors else None
+        self._factors = _Prelude(whole, factors, (), self._process.device) if whole and factors else None
         return loss
 
     def feed(self, inputs: Inputs) -> Feed:
@@ -105,7 +106,7 @@ class Program:
         if self.loss is None:
             return Feed(parts[self._share], None)
         whole = self._factors(self._bind(self._factors.tape, inputs)) if self._factors else {}
-        return Feed(parts[self._share], losses.weights_of(self.loss, known, whole, self._seat.device)[self._share])
+        return Feed(parts[self._share], losses.weights_of(self.loss, known, whole, self._process.device)[self._share])
 
     def run(self, feed: Feed) -> list[Any]:
         """On the last stage's rank, for each micro-batch: its share of the loss and its count, or else its output."""

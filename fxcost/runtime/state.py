@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from fxcost.ir.tape import Tape
+from fxcost.records.mesh import Axis, Mesh
 from fxcost.records.plan import PlanRecord
 
 _groups: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]]" = weakref.WeakKeyDictionary()
@@ -22,6 +23,13 @@ def group_of(ranks: Iterable[int]) -> dist.ProcessGroup | None:
     if members not in known:
         known[members] = dist.new_group(list(members))
     return known[members]
+
+
+def group_along(mesh: Mesh, *axes: Axis) -> dist.ProcessGroup | None:
+    """This process's group along `axes`. Every process must ask, since each takes part in making all of them."""
+    members = {mesh.group(mesh.coordinates(process), *axes) for process in range(mesh.world_size)}
+    groups = {each: group_of(each) for each in sorted(members)}
+    return groups[mesh.group(mesh.coordinates(dist.get_rank()), *axes)]
 
 
 def state_of(model: Any, trace: Callable[[], Tape]) -> dict[str, torch.Tensor]:
@@ -46,8 +54,7 @@ class Held(NamedTuple):
 
 
 def held_here(record: PlanRecord, state: Mapping[str, torch.Tensor]) -> list[Held]:
-    """The replicas of a rank are neighbours, since they exchange far more than stages do."""
-    replicas = record.data_parallel
+    """A tensor that no stage names stays with the first rank."""
     ranks: dict[str, set[int]] = {}
     for stage in record.stages:
         for name in stage.state:
@@ -58,7 +65,7 @@ def held_here(record: PlanRecord, state: Mapping[str, torch.Tensor]) -> list[Hel
     held = []
     for own in names.values():
         homes = {rank for name in own for rank in ranks.get(name, ())} or {0}
-        holders = tuple(rank * replicas + replica for rank in sorted(homes) for replica in range(replicas))
+        holders = record.mesh.holders(homes)
         group = group_of(holders) if len(holders) > 1 else None
         if dist.get_rank() in holders:
             held.append(Held(state[own[0]], own, holders, group))
