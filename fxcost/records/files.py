@@ -1,7 +1,8 @@
 """Reading and writing users' files: bounded, tolerant of encodings, and atomic."""
 
-import codecs
 import contextlib
+import io
+import json
 import os
 import uuid
 from collections.abc import Iterator
@@ -27,10 +28,9 @@ def read_text(path: PathLike) -> str:
     if too_large or len(data) > MAX_FILE_BYTES:
         raise FormatError(f"{path} is above the limit of {format_bytes(MAX_FILE_BYTES)}. Check that it is the file.")
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         raise FormatError(f"{path} is not UTF-8 text. Check that it is the file, or save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def check_writable(path: PathLike) -> None:

@@ -51,7 +51,11 @@ def test_released_files_open_whole(name, tmp_path):
         (lambda text: "[" * 100_000, "not JSON"),
         (lambda text: "[1]", "not an fxcost"),
         (lambda text: text.replace('"version":1', '"version":99', 1), "Upgrade fxcost"),
-        (lambda text: text.replace('"step_time"', '"steptime"', 1), "unknown key 'steptime'"),
+        (lambda text: text.replace('"step_time"', '"steptime"', 1), "missing required field `step_time`"),
+        (lambda text: text.replace('"macs"', '"mac"', 1), "unknown key 'mac'"),
+        (lambda text: text.replace('"macs":', '"macs":true,"x":', 1), r"Expected `int`, got `bool`.*forward\.macs"),
+        (lambda text: text.replace('"time":', '"time":NaN,"time":', 1), "NaN is out of range"),
+        (lambda text: text.replace('"time":', '"time":1e999,"time":', 1), "1e999 is out of range"),
     ],
 )
 @pytest.mark.parametrize("name", KINDS)
@@ -59,6 +63,16 @@ def test_a_bad_file_is_explained(name, change, message, tmp_path):
     (tmp_path / name).write_text(change((FIXTURES / name).read_text()))
     with pytest.raises(FormatError, match=message):
         fxcost.load(tmp_path / name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_any_editor_s_file_keeps_huge_counts_and_odd_names(encoding, tmp_path):
+    body = json.loads((FIXTURES / KINDS[0]).read_text())
+    body |= {"params": 2**80 + 1, "model": "a\udc80\0é", "unknown_ops": {"\ud800": 2**70}}
+    (tmp_path / "x.json").write_text(json.dumps(body, indent=1), encoding, newline="\r\n")
+    fxcost.load(tmp_path / "x.json").save(tmp_path / "x.json")
+    saved = json.loads((tmp_path / "x.json").read_text())
+    assert all(saved[key] == body[key] for key in ("params", "model", "unknown_ops"))
 
 
 def test_a_pickle_is_not_run_and_a_huge_file_is_not_read(tmp_path, monkeypatch):
