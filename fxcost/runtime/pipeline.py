@@ -17,6 +17,7 @@ from fxcost.records.files import PathLike
 from fxcost.records.limits import finite_number
 from fxcost.runtime import state as copies
 from fxcost.runtime.agreement import together
+from fxcost.runtime.failures import StageFailed, first_error
 from fxcost.runtime.losses import loss_of
 from fxcost.runtime.program import Feed, Program, ThisProcess
 from fxcost.runtime.retracing import Retracer
@@ -42,8 +43,8 @@ class Pipeline:
         def check() -> dict[str, torch.Tensor]:
             if dist.get_world_size() != mesh.world_size:
                 raise PlanError(
-                    f"The plan is for {mesh.world_size} processes ({mesh.pipeline} ranks × {mesh.data_parallel} replicas), "
-                    f"and the world size is {dist.get_world_size()}. Start that many, or plan again."
+                    f"The plan is for {mesh.world_size} processes ({mesh.pipeline} ranks × {mesh.data_parallel} "
+                    f"replicas), and the world size is {dist.get_world_size()}. Start that many, or plan again."
                 )
             if not (callable(loss_fn) or (loss_fn is None and not plan.needs_loss_fn)):
                 raise UsageError("A saved plan holds no code. Pass the function that it was made with as `loss_fn`.")
@@ -56,6 +57,7 @@ class Pipeline:
         self._process = ThisProcess(
             mesh.coordinates(dist.get_rank()), self._device, copies.group_along(mesh, "pipeline")
         )
+        dist.all_reduce(torch.zeros(1, device=self._device), group=self._process.group)  # NCCL's first call needs all
         self._known = set(map(id, state.values()))
         self._held = copies.held_here(plan, state)
         seed = torch.tensor([_draw() if callable(weights) else 0], device=self._device)
@@ -218,7 +220,13 @@ class Pipeline:
                 self._draws, seed = True, _draw() + dist.get_rank()
                 stack.enter_context(torch.random.fork_rng([self._device] if self._device.type == "cuda" else []))
                 seed_generators(seed, self._device)
-            found = program.run(feed)
+            failed = None
+            try:
+                found = program.run(feed)
+            except StageFailed as caught:
+                failed = caught
+        if error := first_error(failed, self._device):
+            raise error
         copies.copy_from_leader(each for each in self._held if id(each.tensor) in program.changed)
         return found
 

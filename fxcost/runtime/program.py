@@ -1,5 +1,6 @@
 """One rank's stages and schedule for inputs of one shape, in one mode."""
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,11 +20,12 @@ from fxcost.planner.schedules import SPLIT_BACKWARD
 from fxcost.records.mesh import Coordinates
 from fxcost.runtime import losses
 from fxcost.runtime.retracing import Retracer
-from fxcost.runtime.torch_pipelining import Compute, Schedule, Stage
+from fxcost.runtime.stages import StageGraph, Timetable
 from fxcost.runtime.weights import fill
 from fxcost.stages.dataflow import Dataflow, ancestors
 from fxcost.stages.deferral import Deferral
 from fxcost.stages.modules import stage_module
+from fxcost.torch_compat.pipelining import Task
 
 
 class ThisProcess(NamedTuple):
@@ -69,19 +71,18 @@ class Program:
         )
         cuts, regions = retracer.place(flow)
         self.boundaries = [[(str(value.spec), grad) for value, grad in flow.crossing(cut)] for cut in cuts[1:-1]]
-        homes = [plan.mesh.process(process.at._replace(pipeline=stage.rank)) for stage in plan.stages]
-        self._stages = []
+        self._stages: list[StageGraph] = []
         for index in (index for index, stage in enumerate(plan.stages) if stage.rank == process.at.pipeline):
-            final, deferral = index == len(homes) - 1, Deferral()
+            final, deferral = index == len(plan.stages) - 1, Deferral()
             contents = flow.contents(cuts[index], cuts[index + 1], False, final)
             _make_ready(contents.steps, process.device)
             split = backward and plan.schedule in SPLIT_BACKWARD
             module = stage_module(flow, contents, regions[index], final, deferral.rewrite if split else None)
-            self._stages.append(Stage(module, contents, index, homes, process.device, process.group, deferral))
-        self._schedule = None
+            self._stages.append(StageGraph(index, module, contents, final, deferral, tape.home))
+        self._timetable = None
         if last > first:  # a short batch may leave a replica nothing
             events = Events(plan.schedule, len(plan.ranks), len(self._stages), last - first)
-            self._schedule = Schedule(self._stages, events, process.at.pipeline, backward)
+            self._timetable = Timetable(events, process.at.pipeline, backward, process.device, process.group)
         for value in (*tape.inputs, *(self._whole.inputs if self._whole else ())):
             value.tensor = None  # or each kept trace would keep a batch alive
         notes = [*tape.warnings, *(self.loss.warnings() if self.loss else ())]
@@ -112,24 +113,21 @@ class Program:
         """On the last stage's rank, for each micro-batch: its share of the loss and its count, or else its output."""
         found: list[Any] = []
 
-        def compute(stage: Stage) -> Compute:
-            def call(microbatch: int, received: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-                outputs = stage.submod(*received, *(feed.parts[microbatch][value] for value in stage.contents.inputs))
-                if not stage.is_last:
-                    return outputs
-                if self.loss is None or feed.weights is None:
-                    found.append(trees.fill(self.tape.template, outputs))
-                    return ()
-                results = dict(zip(self.loss.results, outputs, strict=True))
-                share = losses.weighted(self.loss, results, feed.weights[microbatch])
-                count = results[self.loss.late_count].detach() if self.loss.late_count else share.new_zeros(())
-                found.append(torch.stack([share.detach().double(), count.double().reshape(())]))
-                return (share,)
+        def finish(microbatch: int, outputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+            if self.loss is None or feed.weights is None:
+                found.append(trees.fill(self.tape.template, outputs))
+                return ()
+            results = dict(zip(self.loss.results, outputs, strict=True))
+            share = losses.weighted(self.loss, results, feed.weights[microbatch])
+            count = results[self.loss.late_count].detach() if self.loss.late_count else share.new_zeros(())
+            found.append(torch.stack([share.detach().double(), count.double().reshape(())]))
+            return (share,)
 
-            return call
+        def tasks(stage: StageGraph) -> list[Task]:
+            return [stage.task(part, functools.partial(finish, at)) for at, part in enumerate(feed.parts)]
 
-        if self._schedule:
-            self._schedule.run([compute(stage) for stage in self._stages])
+        if self._timetable:
+            self._timetable.run({stage.index: tasks(stage) for stage in self._stages})
         return found
 
     def merged(self, outputs: Sequence[Any]) -> Any:

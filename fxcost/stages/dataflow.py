@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from fxcost.ir import graph_ops
 from fxcost.ir.tape import STATE_KINDS, Step, Storage, Tape, Value
@@ -228,8 +227,3 @@ def wire_order(value: Value) -> list[int]:
     moving = [axis for axis in range(len(shape)) if shape[axis] > 1 and stride[axis]]
     ranked = iter(sorted(moving, key=lambda axis: -stride[axis]))
     return [next(ranked) if axis in moving else axis for axis in range(len(shape))]
-
-
-def wire_blank(value: Value, device: torch.device) -> torch.Tensor:
-    """A buffer for a value, or for its gradient."""
-    return torch.empty([value.spec.shape[axis] for axis in wire_order(value)], dtype=value.spec.dtype, device=device)

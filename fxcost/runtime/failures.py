@@ -1,0 +1,79 @@
+"""Raising on every rank the error that a stage raised on one."""
+
+import linecache
+import pickle
+import traceback
+
+import torch
+import torch.distributed as dist
+from torch import fx
+
+from fxcost.errors import GuardError, PlanError
+from fxcost.ir import sources
+from fxcost.torch_compat.pipelining import MESSAGE_MISMATCH, Failure
+
+
+class StageFailed(Exception):
+    """A stage of this rank raised, and the other ranks do not know yet.
+
+    Stages that were then sent zeros may raise too. Those errors have a later `tick`, the time in the schedule.
+    """
+
+    def __init__(self, failure: Failure, tick: int) -> None:
+        super().__init__(failure, tick)
+        self.failure, self.tick = failure, tick
+
+
+def first_error(failed: StageFailed | None, device: torch.device) -> BaseException | None:
+    """Every rank calls it when its stages are done, and all get the step's first error, if there was one."""
+    count = torch.tensor([0 if failed is None else 1], device=device)
+    dist.all_reduce(count)
+    if not count:
+        return None
+    own = _explained(failed.failure) if failed else None
+    reports: list[tuple[int, int, bytes] | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(reports, (failed.tick, dist.get_rank(), _portable(own)) if failed and own else None)
+    _, rank, pickled = min(report for report in reports if report)
+    return own if rank == dist.get_rank() else pickle.loads(pickled)
+
+
+def _explained(failure: Failure) -> BaseException:
+    error = failure.error
+    if isinstance(error, MESSAGE_MISMATCH):
+        error = GuardError(
+            f"A stage made another tensor than was traced, and did not send it. {error}. "
+            "Give the tensor one dtype and shape in the model's code, or cut elsewhere."
+        )
+    direction = "forward" if failure.kind == "F" else "backward"
+    error.add_note(
+        f"Raised on rank {dist.get_rank()}, in the {direction} of stage {failure.stage} "
+        f"for micro-batch {failure.microbatch}{_origin(error)}."
+    )
+    return error
+
+
+def _origin(error: BaseException) -> str:
+    """The module and line that the failing node was traced from; in backward, the user's own line that raised."""
+    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+    for frame, line in frames:
+        graph = frame.f_locals.get("self")
+        if isinstance(graph, fx.GraphModule) and frame.f_code is type(graph).forward.__code__:
+            name = linecache.getline(frame.f_code.co_filename, line, frame.f_globals).partition("=")[0].strip()
+            meta = next((node.meta for node in graph.graph.nodes if node.name == name), {})
+            path, kind = list(meta.get("nn_module_stack", {}).values() or [("", None)])[-1]
+            source = sources.parse(meta.get("stack_trace"))
+            module = f", by module {path!r} ({getattr(kind, '__name__', kind)})" if path else ""
+            return module + (f" at {source}" if source.file else "")
+    source = sources.nearest((frame.f_code, line) for frame, line in frames)
+    return f", at {source}" if source.file else ""
+
+
+def _portable(error: BaseException) -> bytes:
+    """The error itself where pickle can carry it, so that one `except` clause serves every rank."""
+    try:
+        pickled = pickle.dumps(error)
+        pickle.loads(pickled)
+    except Exception:
+        text = "".join(traceback.format_exception_only(error)).strip()
+        return pickle.dumps(PlanError(f"Rank {dist.get_rank()} stopped with {text}"))
+    return pickled

@@ -1,0 +1,89 @@
+"""Handing this rank's stage graphs to torch's pipeline runtime."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import fx
+
+from fxcost.ir.tape import STATE_KINDS, Value
+from fxcost.planner.events import Events
+from fxcost.records.plan import ACTION_KINDS
+from fxcost.runtime.failures import StageFailed
+from fxcost.stages.dataflow import Crossing, StageContents, ancestors, wire_order
+from fxcost.stages.deferral import Deferral
+from fxcost.torch_compat.pipelining import Failure, Message, Schedule, Stage, StageModule, Task, Tensors
+
+
+class StageGraph:
+    """One stage of one trace."""
+
+    def __init__(
+        self,
+        index: int,
+        graph: fx.GraphModule,
+        contents: StageContents,
+        last: bool,
+        deferral: Deferral,
+        home: torch.device,
+    ) -> None:
+        """`home` is the tape's."""
+        self.index, self._graph, self._inputs = index, graph, contents.inputs
+        self._last, self._deferral = last, deferral
+        self._received = tuple(_message(each, home) for each in contents.received)
+        self._sent = () if last else tuple(_message(each, home) for each in contents.sent)
+
+    def task(self, inputs: Mapping[Value, torch.Tensor], finish: Callable[[Tensors], Tensors]) -> Task:
+        """Its work on one micro-batch. `finish` takes the last stage's results to its loss, or to nothing."""
+
+        def run(*received: torch.Tensor) -> Tensors:
+            # Calling the module itself would drop an error's traceback, which tells the node that raised it.
+            outputs = self._graph.forward(*received, *(inputs[value] for value in self._inputs))
+            return finish(outputs) if self._last else outputs
+
+        return Task(run, self._received, self._sent, self._deferral)
+
+
+class Timetable:
+    """What one rank does in a step of so many micro-batches, whatever their graphs."""
+
+    def __init__(
+        self, events: Events, rank: int, backward: bool, device: torch.device, group: dist.ProcessGroup | None
+    ) -> None:
+        self._events, self._device, self._group = events, device, group
+        self._placement: list[int] = events.placement.tolist()
+        self._schedule = Schedule(events.program(rank), self._placement, backward)
+
+    def run(self, tasks: Mapping[int, Sequence[Task]], modules: Mapping[int, torch.nn.Module] | None = None) -> None:
+        """By stage: its task for each micro-batch, and the module that is handed each graph to run.
+
+        If a stage raises, every message is still exchanged, and `StageFailed` is raised after the last.
+        """
+        modules = modules or dict.fromkeys(tasks, StageModule())
+        stages = [Stage(modules[at], tasks[at], at, self._placement, self._device, self._group) for at in sorted(tasks)]
+        if failures := self._schedule.run(stages):
+            first = min(failures, key=self._tick)
+            raise StageFailed(first, self._tick(first))
+
+    def _tick(self, failure: Failure) -> int:
+        events = self._events
+        found = (events.stage == failure.stage) & (events.microbatch == failure.microbatch)
+        return int(events.tick[np.flatnonzero(found & (events.kind == ACTION_KINDS.index(failure.kind)))[0]])
+
+
+def _message(crossing: Crossing, home: torch.device) -> Message:
+    value = crossing.value
+    shape = tuple(value.spec.shape[axis] for axis in wire_order(value))
+    return Message(shape, value.spec.dtype, crossing.grad, value.device if _stays_away(value, home) else None)
+
+
+def _stays_away(value: Value, home: torch.device) -> bool:
+    """Whether the model itself keeps a value on another device, as it does `randperm`'s on the CPU.
+
+    What follows from a parameter or buffer that is elsewhere only seems to be: the rank that reads it moves it home.
+    """
+    if value.device.type == home.type:
+        return False
+    read = (each for step in ancestors([value.producer]) for each in step.inputs)
+    return not any(each.storage.kind in STATE_KINDS and each.device.type != home.type for each in read)
