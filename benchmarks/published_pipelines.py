@@ -22,10 +22,12 @@ from torch.utils.checkpoint import checkpoint
 
 import fxcost
 from fxcost.hardware.catalogue import resolve_device
-from fxcost.passes._chain import CostedFlow, cluster_of
-from fxcost.passes.partition_stages import best_layouts
+from fxcost.passes.partition_stages import costed_ops
 from fxcost.planner.choices import Choices
-from fxcost.planner.search import Shape
+from fxcost.planner.layouts import best_layouts
+from fxcost.planner.search import BatchSharing
+from fxcost.stages.cluster import cluster_of
+from fxcost.stages.costing import CostedOps
 
 VOCABULARY = 50_257
 
@@ -63,17 +65,19 @@ class GPT(nn.Module):
 
 
 @functools.cache
-def costed(width: int, heads: int, layers: int, size: int, length: int, device: fxcost.Device) -> CostedFlow:
+def costed(width: int, heads: int, layers: int, size: int, length: int, device: fxcost.Device) -> CostedOps:
     with fxcost.MetaTensorMode():
         model, ids = GPT(width, heads, layers).half(), torch.empty(size, length, dtype=torch.long)
     optimizer = fxcost.Optimizer("adam", form="fused", master_weights=True)
-    return CostedFlow.of(fxcost.analyze(model, ids, device=device, optimizer=optimizer, measurements=None).graph_module)
+    return costed_ops(
+        fxcost.analyze(model, ids, device=device, optimizer=optimizer, measurements=None).graph_module, "plan"
+    )
 
 
 def predict(row: np.ndarray, device: fxcost.Device) -> float:
     """What `fxcost.plan` does, but with one trace for all the runs that share a model and a micro-batch."""
     _, batch, size, width, heads, layers, length, _, replicas, ranks = map(int, row[:-1])
-    shapes = [Shape(cluster_of([device] * ranks, replicas, 0, None), batch // replicas // size, size)]
+    shapes = [BatchSharing(cluster_of([device] * ranks, replicas, 0, None), batch // replicas // size, size)]
     choices = Choices.checked("auto", "1f1b", 1, "blocks", "none", None)
     flow = costed(width, heads, layers, size, length, device)
     return best_layouts(choices, shapes, lambda _: shapes, lambda _: flow)[0].step_time

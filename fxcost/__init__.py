@@ -14,21 +14,25 @@ if TYPE_CHECKING:
     from fxcost.api.plan import Plan
     from fxcost.api.planning import plan
     from fxcost.api.report import Report
+    from fxcost.api.summary import summarize
     from fxcost.capture.meta_mode import MetaTensorMode
     from fxcost.costs.counts.registry import register_rule
     from fxcost.costs.memory.optimizers import Optimizer
     from fxcost.hardware.device import Device
     from fxcost.ir.batches import get_batch_size, get_micro_batch, merge_batch
     from fxcost.planner.simulation import simulate
+    from fxcost.records.report import Cost, Timing
 
 __version__ = "0.1.0"
 __all__ = [
+    "Cost",
     "Device",
     "FxcostError",
     "MetaTensorMode",
     "Optimizer",
     "Plan",
     "Report",
+    "Timing",
     "analyze",
     "flop_count",
     "get_batch_size",
@@ -38,6 +42,7 @@ __all__ = [
     "plan",
     "register_rule",
     "simulate",
+    "summarize",
     "trace",
 ]
 
@@ -46,6 +51,8 @@ _HOMES = {
     "api.loading": ("load",),
     "api.plan": ("Plan",),
     "api.planning": ("plan",),
+    "api.summary": ("summarize",),
+    "records.report": ("Cost", "Timing"),
     "api.report": ("Report",),
     "capture.meta_mode": ("MetaTensorMode",),
     "costs.memory.optimizers": ("Optimizer",),

@@ -6,9 +6,11 @@ from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from fxcost.costs.counts.backward import BackwardStep, backward_pass, seeds_of
-from fxcost.costs.counts.counting import Calls, Counter, unknown_ops, warn_of_unknown
+from fxcost.costs.counts.counting import Calls, Counter, restated, unknown_ops, warn_of_unknown
 from fxcost.ir import annotations
+from fxcost.ir.edits import with_edits
 from fxcost.ir.tape import Tape
+from fxcost.passes.shape_prop import shapes
 from fxcost.records.report import Cost
 
 
@@ -22,7 +24,7 @@ class BackwardCounts(NamedTuple):
 
 
 class BackwardCost(PassBase):
-    """Sets `node.meta["backward"]` and `node.meta["recompute"]` to records with `macs` and `flops`.
+    """Sets `node.meta["backward"]` and `node.meta["recompute"]` to an `fxcost.Cost` each.
 
     Backward starts from the output's `loss`, or else from every output that needs a gradient.
     """
@@ -38,6 +40,24 @@ class BackwardCost(PassBase):
         annotations.label_nodes(graph_module, "recompute", zip(steps, counts.recompute_costs, strict=True), Cost())
         warn_of_unknown(unknown_ops(counts.calls))
         return PassResult(graph_module, False)
+
+
+def backward_counts(graph_module: fx.GraphModule, tape: Tape) -> BackwardCounts:
+    """This pass's result, as `forward_counts` gives that of `CountFlops`. Nothing at all if it has not run."""
+    counts: BackwardCounts | None = annotations.peek(graph_module, "BackwardCost")
+    if counts is None:
+        no_calls, no_costs = ((),) * len(tape.steps), (Cost(),) * len(tape.steps)
+        counts = BackwardCounts(no_calls, no_costs, no_calls, no_costs)
+    elif tape is not shapes(graph_module):
+        counts = count_backward(tape, annotations.peek(graph_module, "CountFlops").counter)
+    costs = with_edits(graph_module, "backward", tape, counts.costs)
+    again = with_edits(graph_module, "recompute", tape, counts.recompute_costs)
+    return BackwardCounts(
+        calls=restated(tape, counts.calls, counts.costs, costs),
+        costs=tuple(costs),
+        recompute_calls=restated(tape, counts.recompute_calls, counts.recompute_costs, again),
+        recompute_costs=tuple(again),
+    )
 
 
 def count_backward(tape: Tape, counter: Counter) -> BackwardCounts:

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from fxcost.costs.counts.counting import Calls, Counter, unknown_ops, warn_of_unknown
+from fxcost.costs.counts.counting import Calls, Counter, restated, unknown_ops, warn_of_unknown
 from fxcost.ir import annotations
+from fxcost.ir.edits import with_edits
 from fxcost.ir.tape import Tape
+from fxcost.passes.shape_prop import shapes
 from fxcost.records.report import Cost
 
 
@@ -22,7 +24,7 @@ class ForwardCounts(NamedTuple):
 
 
 class CountFlops(PassBase):
-    """Sets `node.meta["forward"]` to a record with `macs` and `flops`, and warns of unknown ops.
+    """Sets `node.meta["forward"]` to an `fxcost.Cost`, and warns of unknown ops.
 
     `rules` maps ops to formulas, as `fxcost.register_rule` describes. `discount_masked` leaves out the
     query-key pairs that an attention's mask removes.
@@ -35,12 +37,21 @@ class CountFlops(PassBase):
         annotations.require(graph_module, self, "ShapeProp")
 
     def call(self, graph_module: fx.GraphModule) -> PassResult:
-        tape = annotations.peek(graph_module, "ShapeProp")
+        tape = shapes(graph_module)
         counts = count_forward(tape, Counter(self._rules, self._discount_masked))
         annotations.put(graph_module, "CountFlops", counts)
         annotations.label_nodes(graph_module, "forward", zip(tape.steps, counts.costs, strict=True), Cost())
         warn_of_unknown(unknown_ops(counts.calls))
         return PassResult(graph_module, False)
+
+
+def forward_counts(graph_module: fx.GraphModule, tape: Tape) -> ForwardCounts:
+    """This pass's result, as the nodes now have it. It is counted again if `tape` is for other kernels."""
+    counts: ForwardCounts = annotations.peek(graph_module, "CountFlops")
+    if counts.tape is not tape:
+        counts = count_forward(tape, counts.counter)
+    costs = with_edits(graph_module, "forward", counts.tape, counts.costs)
+    return counts._replace(calls=restated(counts.tape, counts.calls, counts.costs, costs), costs=tuple(costs))
 
 
 def count_forward(tape: Tape, counter: Counter) -> ForwardCounts:

@@ -12,9 +12,10 @@ from fxcost.hardware.catalogue import DeviceSpec, resolve_device
 from fxcost.hardware.device import Device
 from fxcost.hardware.store import Store
 from fxcost.ir import annotations
+from fxcost.ir.edits import with_edits
 from fxcost.ir.tape import Tape
-from fxcost.passes.backward_cost import count_backward
-from fxcost.passes.count_flops import count_forward
+from fxcost.passes.backward_cost import backward_counts
+from fxcost.passes.count_flops import forward_counts
 from fxcost.passes.shape_prop import tape_for
 from fxcost.records.files import PathLike
 from fxcost.records.report import Timing
@@ -40,7 +41,7 @@ class TimeEstimate(NamedTuple):
 
 
 class EstimateTime(PassBase):
-    """Sets `node.meta["time"]`: seconds `forward`, `backward` and `recompute`, and what `bound`s them.
+    """Sets `node.meta["time"]` to an `fxcost.Timing`: seconds each way, and what `bound`s them.
 
     `measurements` is "auto" for the user's cache, a file, or None. A measured op takes its measured time.
     Without `BackwardCost` before it, it times the forward pass alone.
@@ -54,6 +55,13 @@ class EstimateTime(PassBase):
         annotations.require(graph_module, self, "ShapeProp", "CountFlops")
 
     def call(self, graph_module: fx.GraphModule) -> PassResult:
+        estimate = self.estimate(graph_module)
+        annotations.put(graph_module, "EstimateTime", estimate)
+        annotations.label_nodes(graph_module, "time", zip(estimate.tape.steps, estimate.timings, strict=True), Timing())
+        return PassResult(graph_module, False)
+
+    def estimate(self, graph_module: fx.GraphModule) -> TimeEstimate:
+        """The times, without writing them on the graph."""
         seconds = self._store.for_planning(self._device) if self._store else {}
         if (own := annotations.peek(graph_module, "MeasureHotOps")) and own.hardware == self._device.hardware:
             seconds = {**seconds, **own.seconds}
@@ -61,18 +69,23 @@ class EstimateTime(PassBase):
         timings = tuple(map(clock.timing, calls.forward, calls.backward, calls.recompute))
         memory = annotations.peek(graph_module, "EstimateMemory")
         paced = memory and clock.paced_for(memory.optimizer, memory.liveness.optimizer)
-        estimate = TimeEstimate(calls.tape, paced or self._device, timings, bool(paced))
-        annotations.put(graph_module, "EstimateTime", estimate)
-        annotations.label_nodes(graph_module, "time", zip(calls.tape.steps, timings, strict=True), Timing())
-        return PassResult(graph_module, False)
+        return TimeEstimate(calls.tape, paced or self._device, timings, bool(paced))
+
+
+def time_estimate(graph_module: fx.GraphModule, asker: object, own: TimeEstimate | None = None) -> TimeEstimate:
+    """This pass's result, or `own`, as the nodes now have it. Times that someone set on every op need no pass."""
+    estimate = own or annotations.peek(graph_module, "EstimateTime")
+    if estimate is None:
+        memory = annotations.peek(graph_module, "EstimateMemory")
+        ops = {step.node for step in memory.tape.steps if step.effect.calls}
+        if not ops <= annotations.edits(graph_module, "time").keys():
+            annotations.require(graph_module, asker, "CountFlops", "BackwardCost", "EstimateTime")
+        estimate = TimeEstimate(memory.tape, memory.device, (Timing(),) * len(memory.tape.steps), False)
+    return estimate._replace(timings=tuple(with_edits(graph_module, "time", estimate.tape, estimate.timings)))
 
 
 def step_calls(graph_module: fx.GraphModule, device: Device) -> StepCalls:
     """What `CountFlops` and `BackwardCost` found, counted again if `device` uses other kernels."""
     tape = tape_for(graph_module, device)
-    forward, backward = (annotations.peek(graph_module, name) for name in ("CountFlops", "BackwardCost"))
-    if tape is not forward.tape:
-        forward = count_forward(tape, forward.counter)
-        backward = backward and count_backward(tape, forward.counter)
-    nothing: tuple[Calls, ...] = ((),) * len(tape.steps)
-    return StepCalls(tape, forward.calls, *((backward.calls, backward.recompute_calls) if backward else (nothing,) * 2))
+    forward, backward = forward_counts(graph_module, tape), backward_counts(graph_module, tape)
+    return StepCalls(tape, forward.calls, backward.calls, backward.recompute_calls)

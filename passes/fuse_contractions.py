@@ -1,15 +1,16 @@
 """`FuseContractions`: a product that is only summed is never formed."""
 
 from torch import fx
-from torch.fx.passes.infra.pass_base import PassBase, PassResult
+from torch.fx.passes.infra.pass_base import PassResult
 
 from fxcost.ir import annotations
 from fxcost.kernels.contractions import find_contractions
-from fxcost.kernels.rewriting import rewritten
-from fxcost.passes.shape_prop import ShapeProp
+from fxcost.passes.own_rewrite import OwnRewrite
+from fxcost.passes.shape_prop import ShapeProp, with_shapes
+from fxcost.probing.rewriting import rewritten
 
 
-class FuseContractions(PassBase):
+class FuseContractions(OwnRewrite):
     """Returns a graph with `torch.matmul` for each broadcast multiply and sum that is one, and `kernels.reduce`
     for each sum of squares over a whole tensor.
 
@@ -21,9 +22,7 @@ class FuseContractions(PassBase):
         annotations.check_graph(graph_module, self)
 
     def call(self, graph_module: fx.GraphModule) -> PassResult:
-        if not (annotations.peek(graph_module, "ShapeProp") and annotations.is_fresh(graph_module)):
-            ShapeProp()(graph_module)
-        tape = annotations.peek(graph_module, "ShapeProp")
+        tape = with_shapes(graph_module)
         if not (replacements := find_contractions(tape)):
             return PassResult(graph_module, False)
-        return PassResult(ShapeProp().call(rewritten(tape, replacements)).graph_module, True)
+        return PassResult(ShapeProp().call(rewritten(graph_module, tape, replacements)).graph_module, True)

@@ -3,16 +3,18 @@
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from fxcost.capture.graph_tapes import graph_of
+from fxcost.capture.graph_tapes import current_tape
 from fxcost.errors import PlanError
 from fxcost.ir import annotations
-from fxcost.passes._chain import CostedFlow, cluster_of
+from fxcost.passes.partition_stages import costed_ops, require_costs
 from fxcost.planner.events import Events
 from fxcost.planner.fitting import settle
 from fxcost.planner.partition import edges
 from fxcost.planner.pricing import Pricing
 from fxcost.planner.recomputation import Recomputation
+from fxcost.probing.rewriting import rewritten
 from fxcost.records.units import format_bytes, parse_bytes
+from fxcost.stages.cluster import cluster_of
 from fxcost.stages.modules import regions_of
 
 
@@ -27,13 +29,11 @@ class Recompute(PassBase):
         self._limit = None if memory_limit is None else max(parse_bytes("memory_limit", memory_limit), 1)
 
     def requires(self, graph_module: fx.GraphModule) -> None:
-        annotations.require(
-            graph_module, self, "ShapeProp", "CountFlops", "BackwardCost", "EstimateMemory", "EstimateTime"
-        )
+        require_costs(graph_module, self)
 
     def call(self, graph_module: fx.GraphModule) -> PassResult:
-        costed, device = CostedFlow.of(graph_module, whole=True), annotations.peek(graph_module, "EstimateTime").device
-        cluster = cluster_of([device], 1, costed.input_bytes, self._limit)
+        costed = costed_ops(graph_module, self, whole=True)
+        cluster = cluster_of(costed.devices, 1, costed.input_bytes, self._limit)
         if annotations.peek(graph_module, "EstimateMemory").memory.peak <= cluster.limits[0]:
             return PassResult(graph_module, False)
         pricing = Pricing(Recomputation(costed.chain), cluster, Events("1f1b", 1, 1, 1), "auto")
@@ -44,4 +44,6 @@ class Recompute(PassBase):
                 f"{format_bytes(layout.shortfall)} over the limit. Raise it, shrink the batch, or use fxcost.plan."
             )
         regions = regions_of(costed.flow, costed.tape.steps, layout.options[0].regions)
-        return PassResult(graph_of(costed.tape, regions), True)
+        tape = current_tape(graph_module, costed.tape)
+        regions = {step: regions[planned] for step, planned in zip(tape.steps, costed.tape.steps, strict=True)}
+        return PassResult(rewritten(graph_module, tape, {}, regions), True)

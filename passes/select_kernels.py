@@ -1,32 +1,36 @@
 """`SelectKernels`: the fastest kernel that agrees, for each hot op or chain."""
 
+import os
 import time
 import warnings
 
 import torch
 from torch import fx
-from torch.fx.passes.infra.pass_base import PassBase, PassResult
+from torch.fx.passes.infra.pass_base import PassResult
 
+from fxcost.capture.graph_tapes import current_tape
 from fxcost.costs.counts.counting import Counter
 from fxcost.costs.time.measured import signature_of
 from fxcost.errors import FxcostWarning
 from fxcost.hardware.catalogue import DeviceSpec, device_at_hand
 from fxcost.hardware.store import Store
 from fxcost.ir import annotations
+from fxcost.ir.decisions import agreed
 from fxcost.ir.tape import Step, Tape
-from fxcost.kernels.candidates import Group, groups_of, hottest
-from fxcost.kernels.rewriting import rewritten
+from fxcost.kernels.candidates import Group, candidates_for, groups_of, hottest, key_of
 from fxcost.kernels.stopwatch import Stopwatch
 from fxcost.kernels.trials import Trial, race, stored_winner, verdict_of
 from fxcost.passes.backward_cost import count_backward
 from fxcost.passes.count_flops import count_forward
 from fxcost.passes.measure_hot_ops import check_share, progress_bar
+from fxcost.passes.own_rewrite import OwnRewrite
 from fxcost.passes.shape_prop import ShapeProp, tape_for
+from fxcost.probing.rewriting import rewritten
 from fxcost.records.files import PathLike
 from fxcost.records.limits import finite_number
 
 
-class SelectKernels(PassBase):
+class SelectKernels(OwnRewrite):
     """Races ATen, our Triton kernels and Inductor on this machine's `device`, and returns a graph with the winners.
 
     It goes from the longest down, until `share` of the contractions' time and of the chains' is covered or `budget`
@@ -48,25 +52,40 @@ class SelectKernels(PassBase):
         self._share, self._budget = check_share(share), finite_number("budget", budget)
         self._device, self._again = device_at_hand(device), again
         self._store = None if measurements is None else Store(measurements)
+        self._measurements = None if measurements is None else os.fspath(measurements)
         if self._store:
             self._store.prepare()
+
+    @property
+    def options(self) -> dict[str, object]:
+        return {"share": self._share, "budget": self._budget, "measurements": self._measurements}
 
     def requires(self, graph_module: fx.GraphModule) -> None:
         annotations.require(graph_module, self, "ShapeProp")
 
     def call(self, graph_module: fx.GraphModule) -> PassResult:
-        tape, counter, kind = tape_for(graph_module, self._device), Counter(), self._device.kind
+        tape, counter, kind = (
+            current_tape(graph_module, tape_for(graph_module, self._device)),
+            Counter(),
+            self._device.kind,
+        )
         groups = groups_of(tape, count_forward(tape, counter).calls, count_backward(tape, counter).calls, self._device)
         stored = self._store.current(self._device) if self._store and not self._again else {}
-        known = [(group, stored_winner(tape, group, kind, stored)) for group in hottest(groups, self._share)]
-        trials = self._race(tape, [group for group, winner in known if not winner])
+        hot = hottest(groups, self._share)
+        winners = [stored_winner(tape, group, kind, stored) for group in hot]
+        trials = self._race(tape, [group for group, winner in zip(hot, winners, strict=True) if not winner])
+        raced = {id(trial.group): trial.winner.candidate for trial in trials}
         replacements: dict[Step, list[Step]] = {}
-        for group, winner in [*known, *((trial.group, trial.winner.candidate) for trial in trials)]:
-            for site in group.sites if winner and winner.name != "aten" else ():
-                replacements |= {step: [] for step in site.steps}
-                replacements[site.steps[-1]] = winner.draft(site)  # type: ignore[union-attr]
+        for group, winner in zip(hot, winners, strict=True):
+            winner = winner or raced.get(id(group))
+            name = agreed(f"kernel {key_of(tape, group.sites[0])}", winner.name if winner else "aten")
+            if name != "aten":
+                candidate = next(each for each in candidates_for(tape, group, kind) if each.name == name)
+                for site in group.sites:
+                    replacements |= {step: [] for step in site.steps}
+                    replacements[site.steps[-1]] = candidate.draft(site)
         if replacements:
-            graph_module = ShapeProp().call(rewritten(tape, replacements)).graph_module
+            graph_module = ShapeProp().call(rewritten(graph_module, tape, replacements)).graph_module
             self._save_chains(annotations.peek(graph_module, "ShapeProp"), trials)
         annotations.put(graph_module, "SelectKernels", tuple(trials))
         return PassResult(graph_module, bool(replacements))

@@ -7,10 +7,11 @@ import torch
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from fxcost.capture.graph_tapes import tape_of
-from fxcost.hardware.catalogue import resolve_device
+from fxcost.capture.graph_tapes import is_current, tape_of
+from fxcost.hardware.catalogue import DeviceSpec, resolve_device
 from fxcost.hardware.device import Device
 from fxcost.ir import annotations
+from fxcost.ir.provenance import follow_replacements
 from fxcost.ir.signatures import Backend
 from fxcost.ir.tape import Storage, Tape, Value
 from fxcost.torch_compat import internals
@@ -25,7 +26,7 @@ class ShapeProp(PassBase):
     unless a new example is given.
     """
 
-    def __init__(self, args: Any = None, kwargs: Mapping[str, Any] | None = None, *, device: Any = None) -> None:
+    def __init__(self, args: Any = None, kwargs: Mapping[str, Any] | None = None, *, device: DeviceSpec = None) -> None:
         self._args, self._kwargs = args, kwargs
         self._backend = None if device is None else backend_of(resolve_device(device))
 
@@ -33,21 +34,35 @@ class ShapeProp(PassBase):
         annotations.check_graph(graph_module, self)
 
     def call(self, graph_module: fx.GraphModule) -> PassResult:
-        tape = tape_of(graph_module, self._args, self._kwargs, self._backend)
-        own = {"trace": tape} if tape is annotations.peek(graph_module, "trace") else {}
-        annotations.start(graph_module, {"example": tape, "ShapeProp": tape, **own})
-        storages: dict[Storage, torch.UntypedStorage] = {}
-        with internals.clean_slate():
-            for node in graph_module.graph.nodes:
-                result, old = tape.results.get(node.name), node.meta.get("val")
-                if result is None or node.op == "output":
-                    continue
-                new = (
-                    _meta(result, storages) if isinstance(result, Value) else tuple(_meta(v, storages) for v in result)
-                )
-                if not _is_foreign_twin(old, new):
-                    node.meta["val"] = new
+        label_shapes(graph_module, tape_of(graph_module, self._args, self._kwargs, self._backend))
         return PassResult(graph_module, False)
+
+
+def label_shapes(graph_module: fx.GraphModule, tape: Tape) -> None:
+    annotations.start(graph_module, {"example": tape, "trace": tape, "ShapeProp": tape})
+    follow_replacements(graph_module)
+    storages: dict[Storage, torch.UntypedStorage] = {}
+    with internals.clean_slate():
+        for node in graph_module.graph.nodes:
+            result, old = tape.results.get(node.name), node.meta.get("val")
+            if result is None or node.op == "output":
+                continue
+            new = _meta(result, storages) if isinstance(result, Value) else tuple(_meta(v, storages) for v in result)
+            if not _is_foreign_twin(old, new):
+                node.meta["val"] = new
+
+
+def shapes(graph_module: fx.GraphModule) -> Tape:
+    """The tape that `ShapeProp` recorded."""
+    return annotations.peek(graph_module, "ShapeProp")
+
+
+def with_shapes(graph_module: fx.GraphModule) -> Tape:
+    """The tape of the graph as it is now, after running `ShapeProp` if need be."""
+    tape = shapes(graph_module)
+    if not (tape and is_current(tape, graph_module)):
+        ShapeProp().call(graph_module)
+    return shapes(graph_module)
 
 
 def backend_of(device: Device) -> Backend:
@@ -56,8 +71,12 @@ def backend_of(device: Device) -> Backend:
 
 def tape_for(graph_module: fx.GraphModule, device: Device) -> Tape:
     """`ShapeProp`'s tape, or a new one where `device` would use other kernels."""
-    tape: Tape = annotations.peek(graph_module, "ShapeProp")
-    return tape if tape.backend == backend_of(device) else tape_of(graph_module, backend=backend_of(device))
+    backend = backend_of(device)
+    if shapes(graph_module).backend == backend:
+        return shapes(graph_module)
+    if annotations.peek(graph_module, str(backend)) is None:
+        annotations.put(graph_module, str(backend), tape_of(graph_module, backend=backend))
+    return annotations.peek(graph_module, str(backend))
 
 
 def _meta(value: Value, storages: dict[Storage, torch.UntypedStorage]) -> torch.Tensor:

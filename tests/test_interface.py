@@ -9,13 +9,14 @@ from pathlib import Path
 import fxcost
 from fxcost.cli.main import parser
 from fxcost.planner import simulation
-from fxcost.records import plan, report
+from fxcost.records import lifetimes, plan, report
 from fxcost.runtime.pipeline import Pipeline
 
 FIXTURE = Path(__file__).parent / "fixtures" / "interface.txt"
 # Results that users get from us, and do not construct.
 RETURNED = [fxcost.Report, fxcost.Plan, Pipeline, simulation.Timeline, plan.StageRecord, plan.Action, plan.Alternative]
-RETURNED += [report.Cost, report.Timing, report.Memory, report.NodeMemory, report.OpRecord, report.OpTypeRecord]
+RETURNED += [lifetimes.StorageLifetime, lifetimes.Moment]
+RETURNED += [report.Memory, report.NodeMemory, report.OpRecord, report.OpTypeRecord]
 RETURNED += [report.ModuleRecord, report.MemoryProfile, report.MemoryPoint, report.LiveTensor]
 
 
@@ -41,7 +42,7 @@ def interface():
             item = getattr(module, name)
             constructed = item not in (*RETURNED, fxcost.FxcostError)
             lines.append(f"{module.__name__}.{name}" + (signature(item) if constructed else ""))
-    for cls in (*RETURNED, fxcost.Device, fxcost.Optimizer):
+    for cls in (*RETURNED, fxcost.Cost, fxcost.Timing, fxcost.Device, fxcost.Optimizer):
         lines += members(cls)
     commands = next(action for action in parser()._actions if isinstance(action, argparse._SubParsersAction))
     for name, command in commands.choices.items():

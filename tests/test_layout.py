@@ -24,9 +24,10 @@ MAY_IMPORT = {
     "kernels": COSTING,
     "models": TAPES | {"capture"},
     "passes": BELOW_PASSES,
-    "runtime": BELOW_PASSES | {"passes"},
-    "api": BELOW_PASSES | {"passes", "runtime", "models", "render"},
-    "cli": BELOW_PASSES | {"passes", "runtime", "models", "render", "api"},
+    "recipe": BELOW_PASSES | {"passes"},
+    "runtime": BELOW_PASSES | {"passes", "recipe"},
+    "api": BELOW_PASSES | {"passes", "recipe", "runtime", "models", "render"},
+    "cli": BELOW_PASSES | {"passes", "recipe", "runtime", "models", "render", "api"},
 }
 WITHOUT_TORCH = {"records", "planner", "render"}
 

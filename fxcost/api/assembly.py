@@ -10,21 +10,26 @@ from torch import fx
 from fxcost.costs.counts.counting import unknown_ops
 from fxcost.costs.memory.optimizers import optimizer_cost
 from fxcost.costs.time.op_time import optimizer_time
+from fxcost.errors import PassOrderError
 from fxcost.hardware.device import Device
-from fxcost.ir import annotations
 from fxcost.ir.tape import Step, Tape, Value
-from fxcost.passes.count_flops import ForwardCounts
-from fxcost.passes.estimate_memory import MemoryEstimate
+from fxcost.passes.backward_cost import backward_counts
+from fxcost.passes.count_flops import ForwardCounts, forward_counts
+from fxcost.passes.estimate_memory import MemoryEstimate, memory_estimate
+from fxcost.passes.estimate_time import time_estimate
 from fxcost.records.report import Cost, DeviceSummary, Memory, ModuleRecord, OpRecord, ReportRecord, total
 
 
 def report_record(graph_module: fx.GraphModule) -> ReportRecord:
-    """For a graph on which the five costing passes have run, all for one device."""
-    forward, backward, memory, time = (
-        annotations.peek(graph_module, name)
-        for name in ("CountFlops", "BackwardCost", "EstimateMemory", "EstimateTime")
-    )
-    tape: Tape = forward.tape
+    """For a graph on which the five costing passes have run, all for one device. The nodes have the last word."""
+    memory, time = memory_estimate(graph_module), time_estimate(graph_module, "summarize")
+    tape = time.tape
+    if memory.tape is not tape:
+        raise PassOrderError(
+            f"The graph's memory is for {memory.device.name}, and its times for {time.device.name}. "
+            "Run EstimateMemory and EstimateTime for one device."
+        )
+    forward, backward = forward_counts(graph_module, tape), backward_counts(graph_module, tape)
     ops = []
     for step, timing, *costs in zip(
         tape.steps, time.timings, forward.costs, backward.costs, backward.recompute_costs, strict=True
@@ -60,7 +65,7 @@ def report_record(graph_module: fx.GraphModule) -> ReportRecord:
         device=device_summary(time.device, forward),
         training=tape.grad,
         autocast=None if autocast is None else str(autocast).removeprefix("torch."),
-        optimizer=memory.optimizer and str(memory.optimizer),
+        optimizer=str(memory.optimizer) if memory.optimizer else None,
         params=root.params,
         forward=root.forward,
         backward=root.backward,

@@ -1,22 +1,21 @@
 """The largest batch whose step fits in memory."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fxcost.api.options import Options
 from fxcost.errors import UsageError
 from fxcost.ir import trees
-from fxcost.ir.tape import Tape
 from fxcost.passes.estimate_memory import simulate_memory
+from fxcost.recipe.options import Recipe
+from fxcost.recipe.road import Example, tape_by
 from fxcost.torch_compat import internals
 
 _MOST = 2**31
 
 
-def largest_batch(record: Callable[..., Tape], batch: tuple[Any, Any, Any], options: Options, limit: int) -> int:
+def largest_batch(model: Any, batch: Example, recipe: Recipe, limit: int) -> int:
     """0 if one sample does not fit. The batch axis is the first, of each tensor that has the first one's size there."""
     template, tensors, _ = trees.flatten(batch)
     given = next((tensor.shape[0] for tensor in tensors if tensor.dim()), None)
@@ -27,8 +26,8 @@ def largest_batch(record: Callable[..., Tape], batch: tuple[Any, Any, Any], opti
     def peak(size: int) -> int:
         with internals.clean_slate():
             resized = {id(t): _resized(t, size) if t.dim() and t.shape[0] == given else t for t in tensors}
-        tape = record(*trees.fill(template, [resized[id(tensor)] for tensor in tensors]))
-        return simulate_memory(tape, options.optimizer).ledger.peak
+        tape = tape_by(model, trees.fill(template, [resized[id(tensor)] for tensor in tensors]), recipe)
+        return simulate_memory(tape, recipe.costing.optimizer if recipe.costing else None).ledger.peak
 
     # The peak is a maximum of nearly linear functions of the batch, so a line through two points aims well.
     fits, too_large, size = 0, _MOST, given

@@ -9,8 +9,6 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from fxcost.api.analysis import annotate, record_with
-from fxcost.api.options import Options
 from fxcost.costs.counts.counting import Counted
 from fxcost.costs.memory.optimizers import Optimizer, optimizer_cost
 from fxcost.costs.time.fit import Sample, Samples
@@ -22,6 +20,8 @@ from fxcost.ir.specs import OpCall, TensorSpec
 from fxcost.kernels.hot_ops import fits, undisturbed
 from fxcost.kernels.stopwatch import Stopwatch
 from fxcost.passes.estimate_time import step_calls
+from fxcost.recipe.options import Recipe
+from fxcost.recipe.road import annotate
 
 aten = torch.ops.aten
 _PULL = 0.3  # toward the kind's own factors: weak, since each factor has probes of its own
@@ -71,8 +71,8 @@ def _with_peaks(device: Device, stopwatch: Stopwatch) -> Device:
 
 
 def _calls_of(device: Device, model: object, args: object) -> collections.Counter[Counted]:
-    options = Options.checked(device=device, optimizer=None, measurements=None)
-    return step_calls(annotate(record_with(options, model, args, None, None), options), device).distinct()
+    recipe = Recipe.checked(device=device, optimizer=None, measurements=None)
+    return step_calls(annotate(model, (args, None, None), recipe), device).distinct()
 
 
 def _probe_calls(device: Device) -> list[Counted]:

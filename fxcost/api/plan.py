@@ -1,6 +1,5 @@
 """`Plan`: what `plan` returns. Reading one needs no torch."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fxcost.api.report import Report
@@ -12,6 +11,9 @@ from fxcost.records.units import format_seconds
 if TYPE_CHECKING:
     from torch import fx
 
+    from fxcost.recipe.options import LossFn, Recipe
+    from fxcost.recipe.rewrites import Passes
+    from fxcost.recipe.road import Example
     from fxcost.runtime.pipeline import Pipeline
     from fxcost.runtime.retracing import Retracer
 
@@ -21,14 +23,9 @@ class Plan(Result):
 
     _record: PlanRecord
 
-    def __init__(
-        self,
-        record: PlanRecord,
-        example: Any = None,
-        loss_fn: Callable[..., Any] | None = None,
-        opaque: tuple[Any, ...] = (),
-    ) -> None:
-        self._record, self._example, self._loss_fn, self._opaque = record, example, loss_fn, opaque
+    def __init__(self, record: PlanRecord, example: "Example | None" = None, recipe: "Recipe | None" = None) -> None:
+        """A plan that was loaded from a file has no example of a micro-batch, and no recipe."""
+        self._record, self._example, self._recipe = record, example, recipe
 
     @property
     def stages(self) -> tuple[StageRecord, ...]:
@@ -43,6 +40,11 @@ class Plan(Result):
     @property
     def data_parallel(self) -> int:
         return self._record.data_parallel
+
+    @property
+    def world_size(self) -> int:
+        """How many processes run it."""
+        return self._record.mesh.world_size
 
     @property
     def microbatches(self) -> int:
@@ -106,22 +108,27 @@ class Plan(Result):
             raise UsageError(f"The plan has ranks 0 to {self.ranks - 1}, and no rank {rank!r}.")
         return self._record.actions(rank)
 
-    def split(self, model: Any) -> "list[fx.GraphModule]":
+    def split(self, model: Any, *, passes: "Passes" = None) -> "list[fx.GraphModule]":
         """The stages as modules that share the model's parameters, for one micro-batch in one process.
 
         `out = stages[0](*args, **kwargs)`, then `out = stage(*out)` for each later one, gives the model's output.
+        `passes` are needed again only for a plan loaded from a file.
         """
-        return self._retracer(model).chained()
+        return self._retracer(model, passes).chained()
 
-    def pipeline(self, model: Any, *, weights: Any = None, loss_fn: Callable[..., Any] | None = None) -> "Pipeline":
+    def pipeline(
+        self, model: Any, *, weights: Any = None, loss_fn: "LossFn | None" = None, passes: "Passes" = None
+    ) -> "Pipeline":
         """This rank's part of the plan, ready to train. Call it on every rank, after `init_process_group`.
 
         `weights` is a safetensors path, or a function that initialises a module; a meta model needs one.
-        `loss_fn` is needed again only for a plan loaded from a file.
+        `loss_fn` and `passes` are needed again only for a plan loaded from a file.
         """
         from fxcost.runtime.pipeline import Pipeline
 
-        return Pipeline(self._retracer(model), weights, self._loss_fn if loss_fn is None else loss_fn)
+        if loss_fn is None and self._recipe:
+            loss_fn = self._recipe.loss_fn
+        return Pipeline(self._retracer(model, passes), weights, loss_fn)
 
     def export(self, format: str) -> Any:
         """The cuts for another trainer, which needs a plan that cuts between modules, as `split="whole-blocks"` does.
@@ -133,10 +140,10 @@ class Plan(Result):
 
         return export(self._record, format)
 
-    def _retracer(self, model: Any) -> "Retracer":
+    def _retracer(self, model: Any, passes: "Passes") -> "Retracer":
         from fxcost.runtime.retracing import Retracer
 
-        return Retracer(self._record, model, self._example, self._opaque)
+        return Retracer(self._record, model, self._example, self._recipe, passes)
 
     def __repr__(self) -> str:
         return (

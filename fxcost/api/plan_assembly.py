@@ -1,46 +1,39 @@
 """What the search found, gathered into a `PlanRecord`."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+import torch
 from torch import fx
 
-from fxcost.api.assembly import device_summary
-from fxcost.api.options import Options
+from fxcost.api.assembly import device_summary, report_record
 from fxcost.capture.inputs import Inputs
-from fxcost.costs.memory.optimizers import optimizer_cost
-from fxcost.hardware.device import Device
 from fxcost.ir import annotations, graph_ops
-from fxcost.passes._chain import CostedFlow
-from fxcost.planner import chain as column
+from fxcost.passes.count_flops import forward_counts
 from fxcost.planner.fitting import Layout
 from fxcost.planner.occupancy import FORWARD, HELD, SIZES
 from fxcost.planner.schedules import B, F, W
 from fxcost.planner.search import baselines
+from fxcost.recipe.options import Recipe
+from fxcost.recipe.rewrites import records_of
 from fxcost.records.plan import Alternative, PlanRecord, RankRecord, StageRecord
-from fxcost.records.report import DeviceSummary, Memory, ReportRecord
+from fxcost.records.report import DeviceSummary, Memory
 from fxcost.records.units import format_bytes, format_seconds
 from fxcost.runtime.losses import coupling_warnings
-from fxcost.runtime.state import state_of
-from fxcost.stages.placement import fingerprint
+from fxcost.stages.costing import CostedOps
+from fxcost.stages.placement import fingerprint, planned_stages
 
 
 def plan_record(
-    layouts: Sequence[Layout],
-    costed: CostedFlow,
-    graph_module: fx.GraphModule,
-    report: ReportRecord,
-    model: Any,
-    example: Inputs,
-    devices: Sequence[Device],
-    options: Options,
-    notes: Sequence[str],
+    graph_module: fx.GraphModule, state: Mapping[str, torch.Tensor], example: Inputs, notes: Sequence[str]
 ) -> PlanRecord:
-    layout, tape = layouts[0], costed.tape
-    events, replicas = layout.pricing.events, layout.pricing.cluster.replicas
-    counts = annotations.peek(graph_module, "CountFlops")
+    """For a graph that has been partitioned. `state` is the model's own, and `example` is one micro-batch."""
+    costed, layouts, devices, _ = annotations.peek(graph_module, "PartitionStages")
+    layout, tape, report = layouts[0], costed.tape, report_record(graph_module)
+    recipe: Recipe = annotations.peek(graph_module, "recipe") or Recipe()
+    events, replicas = layout.pricing.events, layout.pricing.cluster.mesh.data_parallel
+    counts = forward_counts(graph_module, tape)
     summaries = {device: device_summary(device, counts) for device in dict.fromkeys(devices)}
     stages = _stages(layout, costed)
     ranks = _ranks(layout, costed, [(summaries[device], device.overhead) for device in devices[: events.ranks]])
@@ -73,30 +66,31 @@ def plan_record(
         runners_up=tuple(map(_alternative, layouts[1:])),
         blocks=tuple(costed.outline.blocks),
         inputs=example.describe(),
-        fingerprint=fingerprint(state_of(model, lambda: tape)),
-        needs_loss_fn=options.loss_fn is not None,
-        autocast=None if options.autocast is None else str(options.autocast).removeprefix("torch."),
+        fingerprint=fingerprint(state),
+        passes=records_of(recipe.passes),
+        needs_loss_fn=recipe.loss_fn is not None,
+        autocast=None if recipe.autocast is None else str(recipe.autocast).removeprefix("torch."),
         opaque=tuple(dict.fromkeys(step.module for step in tape.steps if isinstance(step.func, graph_ops.Opaque))),
         warnings=(*notes, *coupling_warnings(tape, example.size, events.microbatches * replicas)),
     )
 
 
-def _stages(layout: Layout, costed: CostedFlow) -> tuple[StageRecord, ...]:
+def _stages(layout: Layout, costed: CostedOps) -> tuple[StageRecord, ...]:
     stages = []
-    costs, transfers = layout.prices.costs[..., 0], [*layout.prices.transfers[:, 0], 0.0]
-    for at, (sketch, (start, stop)) in enumerate(
-        zip(costed.sketches(layout), itertools.pairwise(layout.cuts), strict=True)
+    costs, transfers = layout.prices.costs[:, 0], [*layout.prices.transfers[:, 0], 0.0]
+    for at, (planned, (start, stop)) in enumerate(
+        zip(planned_stages(costed, layout), itertools.pairwise(layout.cuts), strict=True)
     ):
         forward, backward, weight = map(float, layout.durations[at, [F, B, W]])
         stages.append(
             StageRecord(
-                **sketch._asdict(),
+                **planned._asdict(),
                 modules=costed.outline.modules(start, stop),
-                params=round(costs[at, column.PARAMS]),
+                params=round(costs.params[at]),
                 forward=max(forward, 0.0),
                 backward=max(backward, 0.0),
-                weight=max(weight, 0.0) * layout.pricing.split,
-                recompute=max(min(float(costs[at, column.REPLAY]) + layout.options[at].time, backward), 0.0),
+                weight=max(weight, 0.0) if layout.pricing.split else 0.0,
+                recompute=max(min(float(costs.replay[at]) + layout.options[at].time, backward), 0.0),
                 saved=max(int(layout.sizes[at].held), 0),
                 sent=int(costed.chain.crossing[stop]) if stop < len(costed.chain) else 0,
                 transfer=float(transfers[at]),
@@ -105,21 +99,21 @@ def _stages(layout: Layout, costed: CostedFlow) -> tuple[StageRecord, ...]:
     return tuple(stages)
 
 
-def _ranks(layout: Layout, costed: CostedFlow, devices: Sequence[tuple[DeviceSummary, int]]) -> tuple[RankRecord, ...]:
+def _ranks(layout: Layout, costed: CostedOps, devices: Sequence[tuple[DeviceSummary, int]]) -> tuple[RankRecord, ...]:
     pricing, prices, events = layout.pricing, layout.prices, layout.pricing.events
     ends = events.ends(layout.durations[..., None], prices.transfers)[:, 0]
     lengths = layout.durations[events.stage, events.kind]
     ranks = []
     for rank, (summary, overhead) in enumerate(devices):
         own, stages = events.of(rank), events.stages_of[rank]
-        state = costed.state([layout.cuts[stage : stage + 2] for stage in stages])  # type: ignore[misc]
-        trained = costed.trained(state)
+        ranges = [(layout.cuts[stage], layout.cuts[stage + 1]) for stage in stages]
+        state, trained = costed.homes.held(ranges), costed.homes.trained(ranges)
         moments = pricing.moments[rank].reshape(-1, len(stages), SIZES)
         memory = Memory(
             params=sum(value.storage.nbytes for value in state if value.storage.kind == "param"),
             buffers=sum(value.storage.nbytes for value in state if value.storage.kind != "param"),
             grads=sum(spec.nbytes for spec in trained),
-            optimizer=sum(optimizer_cost(costed.optimizer, trained, costed.tape.backend.kind).state),
+            optimizer=sum(costed.update(trained).state),
             saved=int(((moments[..., HELD] + moments[..., FORWARD]) @ [layout.sizes[s].held for s in stages]).max()),
             peak=layout.peaks[rank],
             overhead=overhead,
@@ -131,7 +125,7 @@ def _ranks(layout: Layout, costed: CostedFlow, devices: Sequence[tuple[DeviceSum
                 limit=pricing.cluster.limits[rank],
                 memory=memory,
                 reduce_time=float(prices.replica_sum[rank, 0] + prices.tie_sum[0]),
-                optimizer_time=float(prices.rank_costs[rank, column.OPTIMIZER, 0]),
+                optimizer_time=float(prices.rank_costs.optimizer[rank, 0]),
                 order=tuple(events.code[own].tolist()),
                 waits=tuple(map(int, np.diff(idle, prepend=0).tolist())),
             )
@@ -145,7 +139,7 @@ def _alternative(layout: Layout) -> Alternative:
         split=layout.split,
         schedule=events.name,
         ranks=events.ranks,
-        data_parallel=cluster.replicas,
+        data_parallel=cluster.mesh.data_parallel,
         microbatches=events.microbatches,
         step_time=layout.step_time,
         peak=max(layout.peaks),
@@ -154,7 +148,7 @@ def _alternative(layout: Layout) -> Alternative:
     )
 
 
-def _limit(layout: Layout, costed: CostedFlow, bubble: float) -> tuple[str, str]:
+def _limit(layout: Layout, costed: CostedOps, bubble: float) -> tuple[str, str]:
     """Whichever cause costs the largest share of the step, each found by taking it away."""
     pricing, prices, chain, step_time = layout.pricing, layout.prices, costed.chain, layout.step_time or 1.0
     events = pricing.events
@@ -163,7 +157,7 @@ def _limit(layout: Layout, costed: CostedFlow, bubble: float) -> tuple[str, str]
     )
     links = 1 - float(pricing.step_times(free, layout.replay)[0]) / step_time
     memory = 1 - float(pricing.step_times(prices, 0 * layout.replay)[0]) / step_time
-    times = chain.costs[0][:, [column.FORWARD, column.BACKWARD]].sum(axis=1)
+    times = chain.costs.time[0]
     heaviest, fair = int(times.argmax()), float(times.sum()) / events.stages
     excess = float(times[heaviest]) - fair
     op = min(excess * events.microbatches / step_time, bubble) if events.stages > 1 else 0.0

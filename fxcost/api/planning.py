@@ -10,25 +10,29 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxcost.api.analysis import annotate, record_with
-from fxcost.api.assembly import report_record
-from fxcost.api.options import Options
 from fxcost.api.plan import Plan
 from fxcost.api.plan_assembly import plan_record
 from fxcost.capture.inputs import Inputs
 from fxcost.capture.model_tapes import as_callable
 from fxcost.costs.memory.optimizers import Optimizer
 from fxcost.errors import FxcostWarning, GuardError, TraceError, UsageError
-from fxcost.hardware.catalogue import resolve_device
+from fxcost.hardware.catalogue import DeviceSpec, resolve_device
 from fxcost.hardware.device import Device
-from fxcost.ir import annotations, collector
+from fxcost.ir import collector
 from fxcost.ir.batches import tensors_of
 from fxcost.passes import EstimateTime
-from fxcost.passes._chain import CostedFlow, cluster_of
-from fxcost.passes.partition_stages import best_layouts
+from fxcost.passes.partition_stages import Partition, costed_ops, follow_stages, has_stages, label_stages
 from fxcost.planner.choices import Choices
-from fxcost.planner.search import Shape
+from fxcost.planner.layouts import best_layouts
+from fxcost.planner.search import BatchSharing
+from fxcost.recipe.options import LossFn, Recipe, Rules
+from fxcost.recipe.rewrites import Passes
+from fxcost.recipe.road import annotate
+from fxcost.records.files import PathLike
 from fxcost.records.limits import MAX_MICROBATCHES, MAX_RANKS, whole_number
+from fxcost.runtime.state import state_of
+from fxcost.stages.cluster import cluster_of
+from fxcost.stages.costing import CostedOps
 
 
 def plan(
@@ -37,7 +41,7 @@ def plan(
     kwargs: Mapping[str, Any] | None = None,
     *,
     ranks: int,
-    device: Any = None,
+    device: DeviceSpec | Sequence[DeviceSpec] = None,
     memory_limit: int | float | str | None = None,
     microbatches: int | str = "auto",
     schedule: str = "auto",
@@ -48,25 +52,26 @@ def plan(
     batch_dims: Any = 0,
     autocast: torch.dtype | str | None = None,
     optimizer: str | Optimizer | None = "adamw",
-    loss_fn: Callable[[Any, Any], Any] | None = None,
+    loss_fn: LossFn | None = None,
     target: Any = None,
-    measurements: Any = "auto",
-    rules: Mapping[Any, Callable[..., Any]] | None = None,
+    measurements: PathLike | None = "auto",
+    rules: Rules | None = None,
     opaque: Any = (),
     discount_masked: bool = False,
+    passes: Passes = (),
 ) -> Plan:
     """The fastest way to train on this batch that fits, on `data_parallel` pipelines of `ranks` devices each.
 
     `args` is one whole step's batch. `device` may be a list with one entry for each rank. Whatever is
     "auto" is searched. `split` may also be "whole-blocks" (the best cuts between repeated blocks),
     "blocks" (equal numbers of them), "params", or the modules at which the stages start. `recompute` may
-    also be "none" or "full". The other options are those of `analyze`.
+    also be "none" or "full". The other options are those of `analyze`; `passes` run at each size of micro-batch.
     """
     choices = Choices.checked(microbatches, schedule, stages_per_rank, split, recompute, memory_limit)
     ranks = whole_number("ranks", ranks, MAX_RANKS)
     grid = [(ranks, whole_number("data_parallel", data_parallel, 64 * MAX_RANKS))]
     devices = devices_of(device, ranks)
-    options = Options.checked(
+    recipe = Recipe.checked(
         device=devices[0],
         autocast=autocast,
         optimizer=optimizer,
@@ -76,8 +81,9 @@ def plan(
         rules=rules,
         opaque=opaque,
         discount_masked=discount_masked,
+        passes=passes,
     )
-    return plan_over(grid, model, Inputs.given(args, kwargs, target, batch_dims), devices, choices, options)
+    return plan_over(grid, model, Inputs.given(args, kwargs, target, batch_dims), devices, choices, recipe)
 
 
 def devices_of(device: Any, ranks: int) -> list[Device]:
@@ -97,25 +103,27 @@ def plan_over(
     inputs: Inputs,
     devices: Sequence[Device],
     choices: Choices,
-    options: Options,
+    recipe: Recipe,
 ) -> Plan:
     """`grid` has the pairs (ranks, replicas) to choose from."""
     model, batch = as_callable(model), inputs.size
     resident = sum({id(tensor): tensor.nbytes for tensor, _ in tensors_of(inputs.tree)}.values())
-    sizes = _Sizes(model, inputs, list(dict.fromkeys(devices)), options)
+    sizes = _Sizes(model, inputs, list(dict.fromkeys(devices)), recipe)
 
-    def shapes(ranks: int, replicas: int) -> list[Shape]:
+    def shapes(ranks: int, replicas: int) -> list[BatchSharing]:
         padded = [*devices, *[devices[-1]] * ranks][:ranks]
         cluster = cluster_of(padded, replicas, resident, choices.memory_limit)
         counts = [count for count in _counts(batch, replicas) if choices.microbatches in (None, count)]
-        return [Shape(cluster, count, batch // replicas // count) for count in counts]
+        return [BatchSharing(cluster, count, batch // replicas // count) for count in counts]
 
     wanted = [shape for pair in grid for shape in shapes(*pair)]
     if not wanted:
         raise _indivisible(batch, min(replicas for _, replicas in grid), choices.microbatches)
-    replicas = min(shape.cluster.replicas for shape in wanted)
+    replicas = min(shape.cluster.mesh.data_parallel for shape in wanted)
     with _progress_bar() as progress:
         try:
+            if recipe.passes:
+                choices = sizes.following_the_passes(choices, sorted({shape.size for shape in wanted}))
             layouts = best_layouts(
                 choices, wanted, lambda ranks: shapes(ranks, replicas), sizes.costed, progress=progress
             )
@@ -125,37 +133,46 @@ def plan_over(
     size, (graph_module, costed) = next(item for item in sizes.traced.items() if item[1][1].chain is chain)
     example = inputs.part(0, size)
     notes = [f"No smaller micro-batch could be traced: {sizes.refused[at]}" for at in sizes.blocking(size)]
-    record = plan_record(
-        layouts, costed, graph_module, report_record(graph_module), model, example, devices, options, notes
-    )
+    label_stages(graph_module, Partition(costed, layouts, devices, choices))
+    record = plan_record(graph_module, state_of(model, lambda: costed.tape), example, notes)
     for message in record.warnings:
         warnings.warn(message, FxcostWarning, stacklevel=3)
-    return Plan(record, example.tree, options.loss_fn, options.opaque)
+    return Plan(record, example.tree, recipe)
 
 
 class _Sizes:
     """The model, costed at each size of micro-batch that is asked for. It may refuse some, as BatchNorm does 1."""
 
-    def __init__(self, model: Any, inputs: Inputs, kinds: Sequence[Device], options: Options) -> None:
-        self._model, self._inputs, self._kinds, self._options = model, inputs, kinds, options
-        self.traced: dict[int, tuple[fx.GraphModule, CostedFlow]] = {}
+    def __init__(self, model: Any, inputs: Inputs, kinds: Sequence[Device], recipe: Recipe) -> None:
+        self._model, self._inputs, self._recipe = model, inputs, recipe
+        measurements = recipe.costing.measurements if recipe.costing else None
+        self._other_kinds = [EstimateTime(device, measurements=measurements) for device in kinds[1:]]
+        self._cuts: tuple[str, ...] | None = None  # those that the recipe's passes have set
+        self.traced: dict[int, tuple[fx.GraphModule, CostedOps]] = {}
         self.refused: dict[int, Exception] = {}
 
-    def costed(self, size: int) -> CostedFlow | None:
+    def costed(self, size: int) -> CostedOps | None:
         if size not in self.traced and size not in self.refused:
             try:
-                tape = record_with(self._options, self._model, *self._inputs.part(0, size).tree)
+                graph_module = annotate(self._model, self._inputs.part(0, size).tree, self._recipe)
             except (TraceError, GuardError) as error:
                 self.refused[size] = error
                 return None
-            options, graph_module = self._options, annotate(tape, self._options)
-            times = [annotations.peek(graph_module, "EstimateTime")]
-            for device in self._kinds[1:]:
-                EstimateTime(device, measurements=options.measurements)(graph_module)
-                times.append(annotations.peek(graph_module, "EstimateTime"))
-            annotations.put(graph_module, "EstimateTime", times[0])
-            self.traced[size] = graph_module, CostedFlow(times, options.optimizer)
+            costed = costed_ops(
+                graph_module, "plan", others=[each.estimate(graph_module) for each in self._other_kinds]
+            )
+            if self._recipe.passes and has_stages(graph_module):
+                self._cuts = follow_stages(graph_module, costed)
+            self.traced[size] = graph_module, costed
         return self.traced[size][1] if size in self.traced else None
+
+    def following_the_passes(self, choices: Choices, sizes: Sequence[int]) -> Choices:
+        """A pass that gives nodes their stages has chosen the cuts."""
+        if not any(map(self.costed, sizes)) or self._cuts is None:
+            return choices
+        if choices.split != "auto":
+            raise UsageError("A pass sets node.meta['stage'], and `split` names cuts too. Give one or the other.")
+        return choices._replace(split=self._cuts)
 
     def blocking(self, size: int) -> list[int]:
         """The refused size just below `size`, if the whole batch had to go in one piece because of it."""
@@ -176,7 +193,7 @@ def _counts(batch: int, replicas: int) -> tuple[int, ...]:
 def _indivisible(batch: int, replicas: int, microbatches: int | None) -> UsageError:
     if batch % replicas:
         return UsageError(f"A batch of {batch} cannot be shared by {replicas} replicas. Use a multiple of {replicas}.")
-    each = f" over {replicas} replicas" * (replicas > 1)
+    each = f" over {replicas} replicas" if replicas > 1 else ""
     offer = ", ".join(map(str, _counts(batch, replicas)))
     return UsageError(
         f"A batch of {batch}{each} does not divide into {microbatches} micro-batches. Choose from {offer}."

@@ -10,15 +10,17 @@ from fxcost.capture.model_tapes import as_arguments, record
 from fxcost.errors import PassOrderError
 from fxcost.ir import annotations
 from fxcost.ir.graphs import whole_graph
+from fxcost.ir.provenance import adopt_inserted, follow_replacements
 from fxcost.ir.signatures import Backend
-from fxcost.ir.tape import Regions, Tape
+from fxcost.ir.tape import Tape
 from fxcost.ir.trees import fill
 
 
-def graph_of(tape: Tape, regions: Regions | None = None) -> fx.GraphModule:
-    """The tape's graph. With `regions` it is a rewrite, which `ShapeProp` will record anew."""
-    graph_module = whole_graph(tape, regions)
-    annotations.start(graph_module, {"example": tape} | ({} if regions else {"trace": tape}))
+def graph_of(tape: Tape) -> fx.GraphModule:
+    """The tape's own graph."""
+    graph_module = whole_graph(tape)
+    annotations.start(graph_module, {"example": tape, "trace": tape})
+    follow_replacements(graph_module)
     return graph_module
 
 
@@ -35,31 +37,41 @@ def tape_of(
         backend, grad = backend or example.backend, example.grad if grad is None else grad
     if args is None and not kwargs:
         own: Tape | None = annotations.peek(graph_module, "trace")
-        if own and (own.backend, own.grad) == (backend, grad) and _holds(own, graph_module):
+        same_run = own and (own.backend, own.grad) == (backend, grad)
+        if own and same_run and is_current(own, graph_module):
             return own
-        args, kwargs = _example_of(example) if example else (_placeholder_values(graph_module), {})
+        args, kwargs = example_of(example) if example else (_placeholder_values(graph_module), {})
     args, kwargs = as_arguments(args, kwargs)
+    rewritten = example is not None and annotations.was_rewritten(graph_module)
+    if example is not None and rewritten:
+        adopt_inserted(graph_module, example, annotations.stamped_names(graph_module))
     tape = record(graph_module, args, kwargs, backend=backend, grad=grad is None or grad)
     if example is not None:
-        tape.name = example.name
-        tape.modules[""] = tape.modules[""]._replace(type=example.modules[""].type)
+        tape.name, tape.rewritten = example.name, rewritten or example.rewritten
+        tape.warnings = list(dict.fromkeys([*example.warnings, *tape.warnings]))
+        tape.modules = {path: tape.modules[path] for path in example.modules if path in tape.modules} | tape.modules
+        for path, info in tape.modules.items():  # the graph holds plain containers in their place
+            if path in example.modules and (not path or info.type == "Module"):
+                tape.modules[path] = info._replace(type=example.modules[path].type)
     return tape
 
 
-def _holds(tape: Tape, graph_module: fx.GraphModule) -> bool:
-    held = dict(graph_module.named_parameters(remove_duplicate=False))
-    for name, value in tape.state.items():
-        now = held.get(name, value.tensor)
-        if now is None or (now.shape, now.dtype, now.requires_grad) != (
-            value.spec.shape,
-            value.spec.dtype,
-            value.requires_grad,
-        ):
-            return False
-    return annotations.is_fresh(graph_module)
+def is_current(tape: Tape, graph_module: fx.GraphModule) -> bool:
+    """Whether the tape, which is among the graph's results, is still a true record of it."""
+    return annotations.is_fresh(graph_module) and holds_its_tensors(tape, graph_module)
 
 
-def _example_of(tape: Tape) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def current_tape(graph_module: fx.GraphModule, tape: Tape) -> Tape:
+    """`tape`, or a new one if the graph now holds other tensors of the same shapes, as a deep copy does."""
+    return tape if holds_its_tensors(tape, graph_module) else tape_of(graph_module, backend=tape.backend)
+
+
+def holds_its_tensors(tape: Tape, graph_module: fx.GraphModule) -> bool:
+    held = annotations.state_of(graph_module)
+    return all(held.get(name, value.tensor) is value.tensor for name, value in tape.state.items())
+
+
+def example_of(tape: Tape) -> tuple[tuple[Any, ...], dict[str, Any]]:
     given = [(each, fill(each.template, [value.tensor for value in each.values])) for each in tape.arguments]
     return tuple(item for each, item in given if not each.keyword), {
         each.name: item for each, item in given if each.keyword

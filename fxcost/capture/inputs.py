@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,13 +31,18 @@ class Inputs(NamedTuple):
         known = {path: node.batch_dim for path, node in _with_paths(records) if node.kind == "tensor"}
         usual = Counter(axis for axis in known.values() if axis is not None).most_common(1) or [(0, 0)]
 
-        def dims_of(tree: Any, path: Path) -> Any:
-            parts = children(tree, len(path))
+        return cls.with_axes((*as_arguments(args, kwargs), target), lambda path, _: known.get(path, usual[0][0]))
+
+    @classmethod
+    def with_axes(cls, tree: Any, axis_of: Callable[[Path, Any], int | None]) -> "Inputs":
+        """`axis_of` gives the batch axis of a leaf, from its path and itself."""
+
+        def dims_of(item: Any, path: Path) -> Any:
+            parts = children(item, len(path))
             if parts is None:
-                return known.get(path, usual[0][0])
+                return axis_of(path, item)
             return {key: dims_of(part, (*path, str(key))) for key, part in parts.items()}
 
-        tree = (*as_arguments(args, kwargs), target)
         return cls(tree, dims_of(tree, ()))
 
     @property

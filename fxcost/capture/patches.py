@@ -36,6 +36,7 @@ class Patches:
             (places.MODULE_BACKWARD_HOOKS, functools.partial(self._backward_hooks, ([], []))),
             (places.MODULE_BACKWARD_PRE_HOOKS, functools.partial(self._backward_hooks, [])),
             ((torch.nn.Module, "register_parameter"), self._new_parameter),
+            ((graph_ops.Opaque, "__call__"), self._opaque_call),
             (places.CHECKPOINT_GENERATOR, self._checkpoint),
             (places.FUNCTION_LOOKUP, self._function_lookup),
             *((place, self._script_call) for place in places.SCRIPT_CALLS),
@@ -70,7 +71,7 @@ class Patches:
         recorder = self._recorder
         outer = recorder.scope
         path = recorder.inventory.path_of(module, outer.path)
-        if path:
+        if path and not recorder.scope_is_fixed:
             self._calls[path] = self._calls.get(path, -1) + 1
             recorder.scope = Scope(path, type(module), outer, self._calls[path])
         try:
@@ -86,6 +87,11 @@ class Patches:
             raise
         finally:
             recorder.scope = outer
+
+    def _opaque_call(self, original: Any, target: graph_ops.Opaque, /, *args: Any, **kwargs: Any) -> Any:
+        """A module that a graph holds as one node stays one when that graph is recorded."""
+        with internals.without_function_modes():
+            return self._recorder.call(target, args, kwargs)
 
     def _is_opaque(self, module: torch.nn.Module, path: str | None) -> bool:
         return any(

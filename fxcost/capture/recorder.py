@@ -38,6 +38,7 @@ class Recorder:
         self.evaluator = Evaluator(home)
         self.warnings: list[str] = []
         self.scope = root
+        self.scope_is_fixed = False  # while a module runs that a rewrite put in another's place
         self.regions: tuple[Region, ...] = ()
         self.node = ""  # while a graph is replayed: the node that is running,
         self.source: Source | None = None  # and the line that it came from

@@ -12,6 +12,7 @@ from torch import fx
 from fxcost.capture.recorder import Recorder
 from fxcost.errors import TraceError
 from fxcost.ir import graph_ops, sources
+from fxcost.ir.provenance import INSERTED
 from fxcost.ir.tape import Scope
 from fxcost.torch_compat import internals
 
@@ -30,11 +31,11 @@ class _Interpreter(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         recorder = self._recorder
-        before = recorder.node, recorder.scope, recorder.source
+        before = recorder.node, recorder.scope, recorder.scope_is_fixed, recorder.source
         if self._is_root:
             recorder.node = node.name
-        if node.op != "call_module" and "nn_module_stack" in node.meta:
-            recorder.scope = self._scope_of(node)
+        if node.meta.get(INSERTED) or (node.op != "call_module" and "nn_module_stack" in node.meta):
+            recorder.scope, recorder.scope_is_fixed = self._scope_of(node), node.op == "call_module"
         recorder.source = sources.parse(node.meta.get("stack_trace"))
         try:
             result = super().run_node(node)
@@ -45,7 +46,7 @@ class _Interpreter(fx.Interpreter):
             vars(error).setdefault("_fxcost_scope", recorder.scope)
             raise
         finally:
-            recorder.node, recorder.scope, recorder.source = before
+            recorder.node, recorder.scope, recorder.scope_is_fixed, recorder.source = before
 
     def _scope_of(self, node: fx.Node) -> Scope:
         scope = self._scope

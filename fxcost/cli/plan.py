@@ -86,18 +86,18 @@ def default_batch(args: argparse.Namespace, grid: list[tuple[int, int]]) -> int:
 
 def make_plan(args: argparse.Namespace, grid: list[tuple[int, int]], work: "Workload | None", **given: Any) -> "Plan":
     """Without `work`, the model is built on the meta device. `given` adds to the costing options."""
-    from fxcost.api.options import Options
     from fxcost.api.planning import devices_of, plan_over
     from fxcost.capture.inputs import Inputs
     from fxcost.cli.workload import load_workload
+    from fxcost.recipe.options import Recipe
 
     names = args.device.split(",") if args.device and "," in args.device else args.device
     if isinstance(names, list) and len(grid) > 1:
         raise UsageError("A list of devices fixes the depth. Give --ranks with it, not --gpus.")
     choices, devices = _choices(args), devices_of(names, grid[-1][0])
-    costing = Options.checked(device=devices[0], **options.costing_options(args), **given)
+    recipe = Recipe.checked(device=devices[0], **options.costing_options(args), **given)
     work = work or load_workload(args, batch=default_batch(args, grid))
-    plan = plan_over(grid, work.model, Inputs.given(work.args, work.kwargs, None, 0), devices, choices, costing)
+    plan = plan_over(grid, work.model, Inputs.given(work.args, work.kwargs, None, 0), devices, choices, recipe)
     report = dataclasses.replace(plan._record.report, model=work.name)
     plan._record = dataclasses.replace(plan._record, report=report)
     return plan

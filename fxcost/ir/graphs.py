@@ -1,6 +1,5 @@
 """Steps to a runnable `fx.GraphModule`: a whole tape, a stage of it, or the body of a checkpoint region."""
 
-import functools
 import itertools
 import keyword
 import operator
@@ -11,18 +10,23 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxcost.ir import graph_ops, sources, trees
+from fxcost.ir import graph_ops, trees
+from fxcost.ir.provenance import common_scope, provenance_of
 from fxcost.ir.signatures import ArgumentBuilder
-from fxcost.ir.tape import STATE_KINDS, Argument, Region, Regions, Scope, Step, Tape, Value
+from fxcost.ir.tape import STATE_KINDS, Argument, Region, Regions, Step, Tape, Value
 from fxcost.torch_compat import internals
 
 _OPERATORS = {torch.Tensor.__getitem__: operator.getitem, torch.Tensor.__setitem__: operator.setitem}
 _SAFE_NAME = re.compile(r"[\w\-]+")
 
 
-def whole_graph(tape: Tape, regions: Regions | None = None) -> fx.GraphModule:
+Labels = Mapping[str, Mapping[str, Any]]  # by the name of a node of the tape's graph, entries for `node.meta`
+_ONCE_A_NODE = ("val", "forward", "backward", "recompute", "memory", "time")  # not true of each of a node's steps
+
+
+def whole_graph(tape: Tape, regions: Regions | None = None, labels: Labels | None = None) -> fx.GraphModule:
     """Takes what the model takes, returns what it returns, and holds all its state. Names the steps after its nodes."""
-    builder = GraphBuilder(tape, regions)
+    builder = GraphBuilder(tape, regions, labels)
     for name in tape.state:
         builder.attach(name)
     builder.take(tape.arguments)
@@ -50,14 +54,20 @@ def partial_graph(
 
 
 class GraphBuilder:
-    """Call `take` or `take_values`, then `emit`, then `finish`. `regions` replaces the steps' own, where given."""
+    """Call `take` or `take_values`, then `emit`, then `finish`.
 
-    def __init__(self, tape: Tape, regions: Regions | None = None, depth: int = 0) -> None:
+    `regions` replaces the steps' own, where given. `labels` go on the nodes that stand for those that they name.
+    """
+
+    def __init__(
+        self, tape: Tape, regions: Regions | None = None, labels: Labels | None = None, depth: int = 0
+    ) -> None:
         self.graph = fx.Graph()
         self.root = fx.GraphModule(torch.nn.Module(), fx.Graph())
         self.nodes: dict[Value, fx.Node] = {}
         self.names: dict[Step, str] = {}
         self._tape, self._regions, self._depth = tape, regions or {}, depth
+        self._labels = labels or {}
         self._attributes: dict[Any, fx.Node] = {}
         self._targets: dict[Any, Any] = {}
         self._meta: dict[str, Any] = {}
@@ -100,6 +110,8 @@ class GraphBuilder:
     def finish(self, template: Any, outputs: Sequence[Value], name: str = "GraphModule") -> fx.GraphModule:
         self._meta = {}
         nodes = [self.node(value) for value in outputs]
+        if self._labels:
+            self._label()
         self.graph.output(trees.fill(template, nodes) if _is_literal(template) else self._build(template, nodes))
         internals.set_graph(self.root, self.graph)
         type(self.root).__name__ = name
@@ -140,6 +152,19 @@ class GraphBuilder:
             found.setdefault(node.name, value)
         return found | self._multiple
 
+    def _label(self) -> None:
+        nodes, last = {node.name: node for node in self.graph.nodes}, {step.node: step for step in self._tape.steps}
+        for step, name in self.names.items():
+            if name in nodes:
+                own, is_last = self._labels.get(step.node, {}), last[step.node].index == step.index
+                meta = {key: item for key, item in own.items() if is_last or key not in _ONCE_A_NODE}
+                nodes[name].meta = meta | nodes[name].meta
+        for name, value in self._tape.results.items():  # the nodes that run no step, such as parameters
+            if name not in last and isinstance(value, Value) and value in self.nodes:
+                node = self.nodes[value]
+                if node.op == "get_attr" or node.target is operator.getitem:
+                    node.meta = {**self._labels.get(name, {}), **node.meta}
+
     def _region_of(self, step: Step) -> Region | None:
         regions = self._regions.get(step, step.regions)
         return regions[self._depth] if len(regions) > self._depth else None
@@ -147,7 +172,7 @@ class GraphBuilder:
     def _step(self, step: Step, last_read: Mapping[Value, int]) -> None:
         effect = step.effect
         inputs = [self.node(value) for value in step.inputs]
-        self._meta = _provenance(step.scope, step.source)
+        self._meta = provenance_of(step.scope, step.source)
         args, kwargs = _NodeArguments(inputs, self)(effect.signature.arguments)
         op, target = self._target(step)
         node = self.graph.create_node(op, target, args, kwargs, name=_node_name(step))
@@ -175,7 +200,7 @@ class GraphBuilder:
         state = {value.name: value for value in inputs if value.tensor is not None}
         self.nodes |= {value: self.node(state[value.name]) for value in outputs if value.name in state}
         outputs = [value for value in outputs if value.name not in state]
-        body = GraphBuilder(self._tape, self._regions, self._depth + 1)
+        body = GraphBuilder(self._tape, self._regions, self._labels, self._depth + 1)
         body.take_values(inputs)
         body.emit(steps, outputs)
         name = f"_region{len(self.root._modules)}"
@@ -185,7 +210,7 @@ class GraphBuilder:
         unsaved = tuple(at for at, value in enumerate(inputs) if at in written or value.storage.kind == "buffer")
         options = (unsaved, written if region.writes_once else ())
         nodes = [self.node(value) for value in inputs]
-        self._meta = _provenance(_common_scope(steps), steps[0].source)
+        self._meta = provenance_of(common_scope(steps), steps[0].source)
         # A reentrant checkpoint none of whose inputs needs a gradient would drop those of its parameters.
         reentrant = region.reentrant and any(value.requires_grad for value in inputs)
         node = self._call(
@@ -278,25 +303,3 @@ def _is_literal(template: Any) -> bool:
     if type(template) is dict:
         return all(type(key) in (str, int) for key in template) and all(map(_is_literal, template.values()))
     return type(template) in (trees.Slot, int, bool, str, type(None))
-
-
-def _chain(scope: Scope | None) -> list[Scope]:
-    return [] if scope is None else [*_chain(scope.parent), scope]
-
-
-def _common_scope(steps: Sequence[Step]) -> Scope:
-    first, last = _chain(steps[0].scope), _chain(steps[-1].scope)
-    return [one for one, other in zip(first, last, strict=False) if one == other or one.parent is None][-1]
-
-
-@functools.lru_cache(maxsize=8)
-def _module_stack(scope: Scope) -> dict[str, tuple[str, Any]]:
-    called = [each for each in _chain(scope) if each.path]
-    return {each.path + (f"@{each.call}" if each.call else ""): (each.path, each.type) for each in called}
-
-
-def _provenance(scope: Scope, source: Any) -> dict[str, Any]:
-    meta: dict[str, Any] = {"nn_module_stack": dict(_module_stack(scope))}
-    if source.file:
-        meta["stack_trace"] = sources.stack_trace(source)
-    return meta

@@ -167,6 +167,7 @@ class Tape:
     evaluator: DataSource
     warnings: list[str]
     results: dict[str, Any]  # by the name of an fx node, what it gives, with a `Value` for each tensor
+    rewritten: bool = False  # a pass that no recipe names has changed the graph since it was first recorded
 
     @property
     def inputs(self) -> list[Value]:

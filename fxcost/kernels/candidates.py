@@ -18,7 +18,7 @@ from fxcost.kernels import fused, products, reductions
 from fxcost.kernels.chains import Site, find_chains
 from fxcost.kernels.dispatch import backend
 from fxcost.kernels.operands import random_tensor
-from fxcost.kernels.rewriting import Draft
+from fxcost.probing.rewriting import Draft
 
 aten = torch.ops.aten
 Function = Callable[..., Sequence[Tensor]]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fxcost.costs.time.streams import family_of
 from fxcost.ir.tape import Step, Tape, Value
-from fxcost.kernels.rewriting import readers_of
+from fxcost.probing.rewriting import readers_of
 
 _LONGEST = 64  # steps; compile time grows faster than the gain beyond this
 

@@ -11,7 +11,7 @@ import torch
 from fxcost.ir.specs import OpCall, TensorSpec
 from fxcost.ir.tape import Step, Tape, Value
 from fxcost.kernels.reductions import FLOATS
-from fxcost.kernels.rewriting import Draft, readers_of
+from fxcost.probing.rewriting import Draft, readers_of
 
 aten = torch.ops.aten
 

@@ -7,12 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fxcost.planner.costs import Costs
 from fxcost.planner.occupancy import StageMemory
-
-# The columns of a table of costs. Seconds come first, then bytes.
-FORWARD, BACKWARD, WEIGHT, REPLAY, ACCUMULATE, LATE_ACCUMULATE, OPTIMIZER = range(7)
-PARAMS, STATE, GRADS, SCRATCH, COPIES, DEFERRED = range(7, 13)
-COLUMNS = 13
 
 Regions = tuple[tuple[int, int], ...]
 
@@ -30,20 +26,12 @@ class Shared(NamedTuple):
     """Costs that fall once on each stage that has one of `users`: tied weights, and values that are made again."""
 
     users: tuple[int, ...]
-    costs: np.ndarray  # [kind of device, column]
+    costs: Costs  # [kind of device]
 
 
 @dataclass(eq=False)
 class Chain:
-    """BACKWARD includes WEIGHT, the part that can be put off, and REPLAY, the model's own recomputation.
-
-    ACCUMULATE is the time to add a micro-batch's gradients to the earlier ones, and includes
-    LATE_ACCUMULATE, that of the weights whose gradient can be put off. STATE is parameters, buffers and
-    optimizer state; SCRATCH, the optimizer's temporaries; COPIES, what a stage saves of the values that
-    it makes again; DEFERRED, what the weight half of backward needs.
-    """
-
-    costs: np.ndarray  # [kind of device, op, column]
+    costs: Costs  # [kind of device, op]
     shared: Sequence[Shared]
     activations: Sequence[Activation]
     working: np.ndarray  # [op]: the most that is alive while it runs, either way, beyond what is saved up to it
@@ -59,14 +47,15 @@ class Chain:
     # The exact memory of ops [start, stop), given its regions, whether backward is split, and whether
     # its inputs come from a stage on the same rank.
     measure: Callable[[int, int, Regions, bool, bool], StageMemory]
-    optimizer_peak: Callable[[Sequence[tuple[int, int]]], int]  # the exact SCRATCH of a rank with these ranges
+    optimizer_peak: Callable[[Sequence[tuple[int, int]]], int]  # the exact `scratch` of a rank with these ranges
 
     def __len__(self) -> int:
         return self.costs.shape[1]
 
     @cached_property
-    def prefix(self) -> np.ndarray:
-        return running_sum(self.costs, axis=1)
+    def prefix(self) -> Costs:
+        """[kind of device, position]: of the ops before it."""
+        return Costs(running_sum(self.costs.table, axis=1))
 
     @cached_property
     def uses(self) -> np.ndarray:
@@ -77,14 +66,14 @@ class Chain:
         return running_sum(uses)
 
     @cached_property
-    def shared_costs(self) -> np.ndarray:
-        """[kind of device, shared, column]."""
-        rows = [shared.costs[:, None] for shared in self.shared]
-        return np.concatenate([self.costs[:, :0], *rows], axis=1)
+    def shared_costs(self) -> Costs:
+        """[kind of device, shared]."""
+        rows = [shared.costs.table[:, None] for shared in self.shared]
+        return Costs(np.concatenate([self.costs.table[:, :0], *rows], axis=1))
 
     @cached_property
-    def totals(self) -> np.ndarray:
-        """[kind of device, column], for the model in one piece."""
+    def totals(self) -> Costs:
+        """[kind of device], for the model in one piece."""
         return self.prefix[:, -1] + self.shared_costs.sum(axis=1)
 
     @cached_property
@@ -117,8 +106,8 @@ class Chain:
     @cached_property
     def distinct(self) -> np.ndarray:
         """The valid positions that are worth trying. Of those that only free ops part, the best stands for all."""
-        weighty = self.costs[0][:, [FORWARD, BACKWARD, STATE]].any(axis=1)
-        weighty[[user for shared in self.shared if shared.costs[0, STATE] for user in shared.users]] = True
+        weighty = (self.costs[0].time > 0) | (self.costs.state[0] > 0)
+        weighty[[user for shared in self.shared if shared.costs.state[0] for user in shared.users]] = True
         valid = self.valid
         run = running_sum(weighty.astype(np.int64))[valid]
         order = np.lexsort((self.roughness[valid], self.crossing[valid] + self.returning[valid], run))

@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 
-from fxcost.planner import chain as column
 from fxcost.planner.occupancy import FORWARD, HELD, StageMemory, peaks
 from fxcost.planner.pricing import Prices, Pricing
 from fxcost.planner.recomputation import NOTHING, Option
@@ -76,10 +75,10 @@ class _Rank:
         self.pricing, self.rank, self.limit = pricing, rank, pricing.cluster.limits[rank]
         self.stages = pricing.events.stages_of[rank].tolist()
         self.ranges = [(cuts[stage], cuts[stage + 1]) for stage in self.stages]
-        costs = prices.rank_costs[rank, :, 0]
-        self.fixed = pricing.cluster.resident + costs[column.STATE]
-        self.stepping = costs[column.GRADS] + pricing.chain.optimizer_peak(self.ranges)
-        self.twice = prices.costs[self.stages, column.GRADS, 0].sum() - costs[column.GRADS]
+        costs = prices.rank_costs[rank, 0]
+        self.fixed = pricing.cluster.resident + costs.state
+        self.stepping = costs.grads + pricing.chain.optimizer_peak(self.ranges)
+        self.twice = prices.costs.grads[self.stages, 0].sum() - costs.grads
 
     def measure(self, choice: Choice) -> list[StageMemory]:
         return [

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fxcost.planner import chain as column
+from fxcost.planner.costs import Costs
 from fxcost.planner.pricing import Cluster
 from fxcost.planner.recomputation import Recomputation
 from fxcost.planner.schedules import SPLIT_BACKWARD, V_SHAPED
@@ -17,24 +17,24 @@ class Variant(NamedTuple):
 
 
 def floor_of(
-    totals: np.ndarray, model: Recomputation, scale: float, cluster: Cluster, variant: Variant, recompute: str
+    totals: Costs, model: Recomputation, scale: float, cluster: Cluster, variant: Variant, recompute: str
 ) -> tuple[float, float]:
     """A step time that no partition is expected to beat, and the share of all memory that any would lack.
 
     The time is that of even loads, with most of the bubble of equal stages. Activations are `scale` times `model`'s.
     """
     own, (name, stages_per_rank, count) = totals[list(cluster.kinds)], variant
-    ranks = len(own)
+    ranks = len(cluster.kinds)
     replayed, overflow = _least_replay(model, scale, cluster, variant, recompute)
-    forward = own[:, column.FORWARD]
-    whole = forward * (1 + replayed) + own[:, column.BACKWARD]
-    weight = own[:, column.WEIGHT] * (name in SPLIT_BACKWARD)
-    busy = 1 / (1 / np.maximum(count * whole + (count - 1) * own[:, column.ACCUMULATE], 1e-30)).sum()
+    forward = own.forward
+    whole = forward * (1 + replayed) + own.backward
+    weight = own.weight if name in SPLIT_BACKWARD else 0.0
+    busy = 1 / (1 / np.maximum(count * whole + (count - 1) * own.accumulate, 1e-30)).sum()
     idle = np.maximum(whole - 2 * weight, forward).min() * (ranks - 1) / ranks / stages_per_rank
     # With about as few micro-batches as ranks, unequal stages can hide more of the bubble.
     step = max(busy + 0.8 * count / (count + ranks) * idle, (whole - weight).min())
-    summing = min(pace for _, pace in cluster.reduction) * own[0, column.GRADS]
-    return float(step + (own[:, column.OPTIMIZER].min() + summing) / ranks), overflow
+    summing = min(pace for _, pace in cluster.reduction) * own.grads[0]
+    return float(step + (own.optimizer.min() + summing) / ranks), overflow
 
 
 def _least_replay(
@@ -42,7 +42,7 @@ def _least_replay(
 ) -> tuple[float, float]:
     """The share of forward that must run again for the ranks together to fit, and the share that they lack even so."""
     chain, ranks, (name, stages_per_rank, count) = model.chain, len(cluster.kinds), variant
-    state, grads = chain.totals[0, [column.STATE, column.GRADS]]
+    state, grads = chain.totals.state[0], chain.totals.grads[0]
     room = sum(cluster.limits) - ranks * cluster.resident - state
     if grads > room:
         return 0.0, float((grads - room) / sum(cluster.limits))
@@ -50,20 +50,22 @@ def _least_replay(
         in_flight = float(count)
     else:  # the mean over equal stages, less a margin for what unequal ones and large last ones save
         lead = ranks if name in (*V_SHAPED, "interleaved") else ranks * (1 - 0.5 / stages_per_rank)
-        in_flight, room = 0.75 * min(lead, count) * (ranks - 1) / ranks, room - grads * (count > lead)
+        in_flight = 0.75 * min(lead, count) * (ranks - 1) / ranks
+        if count > lead:  # a backward comes before the fullest moment
+            room -= grads
     if name in ("zb-h1", "interleaved-zb"):  # rank r puts off r weight halves, and no recomputation shrinks those
-        room -= 0.3 * min(ranks - 1, count) / stages_per_rank * chain.totals[0, column.DEFERRED] * scale
+        room -= 0.3 * min(ranks - 1, count) / stages_per_rank * chain.totals.deferred[0] * scale
     affordable = room / max(in_flight * scale, 1e-9)
     # Each stage holds what it received and what it sent.
     messages = 2 * max(ranks * stages_per_rank - 2, 0) * chain.narrow_cut
     if max(chain.kept[-1], messages) <= affordable:
         return 0.0, 0.0
-    rungs = [model.plain] if recompute == "none" else model.ladder
-    kept = np.minimum.accumulate([rung.kept[-1] for rung in rungs])
-    shares = [rung.time[0, -1] / (chain.totals[0, column.FORWARD] or 1.0) for rung in rungs]
-    # Half of what the top rung keeps is allowed for, since larger regions than its own can keep less.
+    levels = [model.plain] if recompute == "none" else model.levels
+    kept = np.minimum.accumulate([level.kept[-1] for level in levels])
+    shares = [level.time[0, -1] / (chain.totals.forward[0] or 1.0) for level in levels]
+    # Half of what the top level keeps is allowed for, since larger regions than its own can keep less.
     lacking = (
-        (max(kept[-1] * (0.5 if len(rungs) > 1 else 1), messages) - affordable)
+        (max(kept[-1] * (0.5 if len(levels) > 1 else 1), messages) - affordable)
         * in_flight
         * scale
         / sum(cluster.limits)

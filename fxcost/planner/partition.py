@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fxcost.planner import chain as column
 from fxcost.planner.chain import Chain, running_sum
+from fxcost.planner.costs import Costs
 from fxcost.planner.pricing import OVERFLOW, Pricing
 from fxcost.planner.recomputation import RecomputeLevel
 
@@ -48,9 +48,9 @@ def equal_blocks(chain: Chain, stages: int) -> np.ndarray | None:
 def equal_parameters(chain: Chain, stages: int) -> np.ndarray | None:
     """The cuts between whole layers that leave the fewest parameters in the largest stage."""
     positions = edges(chain, np.intersect1d(chain.layers, chain.valid))[:, 0]
-    if len(positions) <= stages or not chain.totals[0, column.PARAMS]:
+    if len(positions) <= stages or not chain.totals.params[0]:
         return None
-    before, shared = chain.prefix[0, positions, column.PARAMS], chain.shared_costs[0, :, column.PARAMS]
+    before, shared = chain.prefix.params[0, positions], chain.shared_costs.params[0]
     windows = _windows(_quantiles(np.diff(before), np.ones(stages)), len(positions), 256)
     tables = []
     for start, stop in itertools.pairwise(windows):
@@ -63,7 +63,7 @@ def balance(pricing: Pricing, positions: np.ndarray, thorough: bool) -> np.ndarr
     """Partitions that even out the stages' times, recomputation included, under the ranks' limits."""
     chain, events = pricing.chain, pricing.events
     positions = edges(chain, positions)[:, 0]
-    times = chain.prefix[..., column.FORWARD] + chain.prefix[..., column.BACKWARD]
+    times = chain.prefix.time
     speeds = 1 / np.maximum(times[pricing.kinds, -1], 1e-30)
     path = _quantiles(np.diff(times[0, positions]), speeds)
     width = max(math.isqrt(STAGE_RANGES // events.stages), 24)
@@ -159,28 +159,31 @@ def _stage_table(pricing: Pricing, stage: int, starts: np.ndarray, stops: np.nda
     rank = events.placement[stage]
     possible = stops > starts[:, None]
     start, stop = (np.broadcast_to(edge, possible.shape)[possible] for edge in (starts[:, None], stops))
-    mix = np.zeros((column.COLUMNS, 3))
-    mix[[column.FORWARD, column.BACKWARD, column.ACCUMULATE], 0] = 1, 1, pricing.repeats
-    mix[column.GRADS, 0] = pricing.cluster.reduction[rank][1] / events.microbatches
-    mix[[column.STATE, column.GRADS], 1] = mix[column.SCRATCH, 2] = 1
-    before, shared = chain.prefix[kind] @ mix, chain.shared_costs[kind] @ mix
+    summing = pricing.cluster.reduction[rank][1] / events.microbatches
+
+    def figures(costs: Costs) -> np.ndarray:
+        """Along the last axis: the time for a micro-batch, the bytes that stay, and the optimizer's scratch."""
+        time = costs.time + pricing.repeats * costs.accumulate + summing * costs.grads
+        return np.stack([time, costs.state + costs.grads, costs.scratch], axis=-1)
+
+    before, shared = figures(chain.prefix[kind]), figures(chain.shared_costs[kind])
     time, fixed, scratch = (before[stop] - before[start] + (chain.uses[stop] > chain.uses[start]) @ shared).T
 
     # Stages that share a rank split its memory as average stages would.
-    _, mean_fixed, _ = chain.totals[kind] @ mix
-    needs = 1 + mean_fixed + pricing.in_flight * chain.kept[-1]
+    total_time, total_fixed, _ = figures(chain.totals[kind])
+    needs = 1 + total_fixed + pricing.in_flight * chain.kept[-1]
     share = needs[stage] / needs[events.stages_of[rank]].sum()
     room = pricing.limits[rank] - pricing.cluster.resident - pricing.bias[rank]
 
-    def at(rung: RecomputeLevel) -> tuple[np.ndarray, np.ndarray]:
-        held, peak = pricing.activations(rung, start, stop)
+    def at(level: RecomputeLevel) -> tuple[np.ndarray, np.ndarray]:
+        held, peak = pricing.activations(level, start, stop)
         running = pricing.in_flight[stage] * held / share + peak - held + chain.crossing[start] + chain.returning[start]
-        return fixed / share + np.maximum(running, scratch / share) - room, rung.time[kind, stop] - rung.time[
+        return fixed / share + np.maximum(running, scratch / share) - room, level.time[kind, stop] - level.time[
             kind, start
         ]
 
     over, replay = pricing.climb(at)
-    mean = (chain.totals[kind] @ mix)[0] / events.stages
+    mean = total_time / events.stages
     busy, waiting = np.full(possible.shape, np.inf), np.zeros(possible.shape)
     busy[possible] = time + replay + OVERFLOW * mean * np.maximum(over, 0) / pricing.limits[rank]
     if stage:
@@ -193,8 +196,8 @@ def _stage_table(pricing: Pricing, stage: int, starts: np.ndarray, stops: np.nda
 def _moves(pricing: Pricing, positions: np.ndarray, path: np.ndarray) -> np.ndarray:
     """Neighbours of `path`, the likeliest first: one cut moved, or a run of cuts moved by the same time."""
     chain, events = pricing.chain, pricing.events
-    before = chain.prefix[0, positions][:, [column.FORWARD, column.BACKWARD]].sum(axis=1)
-    own = pricing.prices(positions[path][:, None]).costs[:, [column.FORWARD, column.BACKWARD], 0].sum(axis=1)
+    before = chain.prefix[0, positions].time
+    own = pricing.prices(positions[path][:, None]).costs.time[:, 0]
     load = own + own[events.stages_of].mean(axis=1)[events.placement]
     order = np.argsort(-load, kind="stable").tolist()
     smooth = np.flatnonzero(chain.roughness[positions] == 0)

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fxcost.planner import chain as column
+from fxcost.planner.costs import Costs
 from fxcost.planner.events import Events
 from fxcost.planner.occupancy import FORWARD, HELD, SIZES, StageMemory, fullest_moments, peaks
 from fxcost.planner.recomputation import Recomputation, RecomputeLevel
 from fxcost.planner.schedules import SPLIT_BACKWARD
+from fxcost.records.mesh import Mesh
 
 SMOOTHING = 0.004  # the share of a step that cuts between blocks are worth, against cuts inside modules
 OVERFLOW = 10.0  # how much slower a partition looks for each limit's worth of memory that it lacks
@@ -23,9 +24,9 @@ OVERFLOW = 10.0  # how much slower a partition looks for each limit's worth of m
 class Cluster(NamedTuple):
     """The ranks of one pipeline. A link is its latency and its seconds for a byte."""
 
+    mesh: Mesh
     kinds: tuple[int, ...]  # of device, as the chain's costs number them
     limits: tuple[int, ...]
-    replicas: int
     link: Callable[[int, int], tuple[float, float]]
     reduction: tuple[tuple[float, float], ...]  # each rank's sum over replicas, in the same form
     resident: int  # the bytes of the batch, which every rank holds
@@ -34,8 +35,8 @@ class Cluster(NamedTuple):
 class Prices(NamedTuple):
     """What each case costs before recomputation. The last axis is the case."""
 
-    costs: np.ndarray  # [stage, column, case]
-    rank_costs: np.ndarray  # [rank, column, case], with what a rank's stages share counted once
+    costs: Costs  # [stage, case]
+    rank_costs: Costs  # [rank, case], with what a rank's stages share counted once
     transfers: np.ndarray  # [cut, case]
     replica_sum: np.ndarray  # [rank, case]
     tie_sum: np.ndarray  # [case]
@@ -73,10 +74,10 @@ class Pricing:
         return counts
 
     @property
-    def rungs(self) -> list[RecomputeLevel]:
+    def levels(self) -> list[RecomputeLevel]:
         if self.recompute == "none":
             return [self.recomputation.plain]
-        return self.recomputation.ladder[-1:] if self.recompute == "full" else self.recomputation.ladder
+        return self.recomputation.levels[-1:] if self.recompute == "full" else self.recomputation.levels
 
     def transfer(self, cut: int | np.ndarray, position: np.ndarray) -> np.ndarray:
         size = self.chain.crossing[position]
@@ -88,63 +89,77 @@ class Pricing:
         own = chain.prefix[kinds, cuts[1:]] - chain.prefix[kinds, cuts[:-1]]
         used = np.diff(chain.uses[cuts], axis=0) > 0
         held = used[events.stages_of].any(axis=1)
-        costs = own + used @ chain.shared_costs[self.kinds]
-        rank_costs = own[events.stages_of].sum(axis=1) + held @ chain.shared_costs[list(self.cluster.kinds)]
-        grads, holders = chain.shared_costs[0, :, column.GRADS], held.sum(axis=0)
+        costs = own + Costs(used @ chain.shared_costs.table[self.kinds])
+        rank_costs = own[events.stages_of].sum(axis=1) + Costs(
+            held @ chain.shared_costs.table[list(self.cluster.kinds)]
+        )
+        grads, holders = chain.shared_costs.grads[0], held.sum(axis=0)
         latency, pace = self.cluster.link(0, events.ranks - 1)
         ties = (2 * (holders - 1) * (latency + grads / holders * pace) * (grads > 0)).sum(axis=1)
         latency, pace = np.array(self.cluster.reduction).T[..., None]
-        replicas = latency + rank_costs[..., column.GRADS] * pace
+        replicas = latency + rank_costs.grads * pace
         transfers = self.transfer(np.arange(events.stages - 1)[:, None], cuts[1:-1])
-        return Prices(costs.transpose(0, 2, 1), rank_costs.transpose(0, 2, 1), transfers, replicas, ties)
+        return Prices(costs=costs, rank_costs=rank_costs, transfers=transfers, replica_sum=replicas, tie_sum=ties)
 
     def durations(self, prices: Prices, replay: np.ndarray) -> np.ndarray:
         """[stage, kind of action, case], with `replay` [stage, case] seconds of recomputation."""
-        costs = prices.costs.transpose(1, 0, 2)
-        backward = costs[column.BACKWARD] + self.repeats * costs[column.ACCUMULATE] + replay
-        weight = np.clip(costs[column.WEIGHT] + self.repeats * costs[column.LATE_ACCUMULATE], 0, backward)
-        return np.stack([costs[column.FORWARD], backward, backward - weight, weight], axis=1)
+        costs = prices.costs
+        backward = costs.backward + self.repeats * costs.accumulate + replay
+        weight = np.clip(costs.weight + self.repeats * costs.late_accumulate, 0, backward)
+        return np.stack([costs.forward, backward, backward - weight, weight], axis=1)
 
     def step_times(self, prices: Prices, replay: np.ndarray) -> np.ndarray:
         """Ranks sum their gradients as they finish, meet to share the loss, and step the optimizer."""
         ends = self.events.ends(self.durations(prices, replay), prices.transfers, self.events.offsets[1:] - 1)
-        optimizer = prices.rank_costs[:, column.OPTIMIZER].max(axis=0)
+        optimizer = prices.rank_costs.optimizer.max(axis=0)
         return (ends + prices.replica_sum).max(axis=0) + prices.tie_sum + optimizer
 
-    def activations(self, rung: RecomputeLevel, start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def activations(self, level: RecomputeLevel, start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """What ops [start, stop) hold for one micro-batch, and their peak."""
         chain, plain = self.chain, self.recomputation.plain
-        held = np.maximum(rung.kept[stop] - rung.kept[start], 0) + chain.crossing[start] + chain.unsaved[stop]
+        held = np.maximum(level.kept[stop] - level.kept[start], 0) + chain.crossing[start] + chain.unsaved[stop]
         peak = plain.peak(start, stop) - plain.kept[start]
-        if rung is not plain:
-            peak = np.minimum(peak, rung.peak(start, stop) - rung.kept[start])
+        if level is not plain:
+            peak = np.minimum(peak, level.peak(start, stop) - level.kept[start])
         return held, np.maximum(held, peak + chain.crossing[start] + chain.unsaved[stop]) + chain.returning[stop]
 
     def rank_peaks(self, prices: Prices, sizes: np.ndarray, scratch: np.ndarray) -> np.ndarray:
         """[rank, case] from the stages' sizes [stage, field of StageMemory, case]."""
         costs, stages_of = prices.rank_costs, self.events.stages_of
-        twice = prices.costs[:, column.GRADS][stages_of].sum(axis=1) - costs[:, column.GRADS]
+        twice = prices.costs.grads[stages_of].sum(axis=1) - costs.grads
         running = peaks(self.moments, sizes[stages_of]) - twice
-        return self.cluster.resident + costs[:, column.STATE] + np.maximum(running, costs[:, column.GRADS] + scratch)
+        return self.cluster.resident + costs.state + np.maximum(running, costs.grads + scratch)
 
-    def estimated_peaks(self, cuts: np.ndarray, prices: Prices, rung: RecomputeLevel) -> np.ndarray:
+    def estimated_peaks(self, cuts: np.ndarray, prices: Prices, level: RecomputeLevel) -> np.ndarray:
         chain, costs, start, stop = self.chain, prices.costs, cuts[:-1], cuts[1:]
-        held, peak = (size + costs[:, column.COPIES] for size in self.activations(rung, start, stop))
-        grads, deferred = costs[:, column.GRADS], costs[:, column.DEFERRED] * self.split
+        held, peak = (size + costs.copies for size in self.activations(level, start, stop))
+        grads, deferred = costs.grads, costs.deferred if self.split else np.zeros_like(held)
         half = np.maximum(peak, deferred + chain.crossing[start] + chain.returning[start] + chain.returning[stop])
         sizes = StageMemory(
-            *(held, deferred, chain.crossing[start], chain.returning[stop], chain.returning[start], 0 * grads, grads),
-            *(peak, np.maximum(peak, grads), peak, half, half, np.maximum(deferred, grads), deferred),
+            held=held,
+            deferred=deferred,
+            received=chain.crossing[start],
+            output_grads=chain.returning[stop],
+            input_grads=chain.returning[start],
+            early_grads=np.zeros_like(grads),
+            late_grads=grads,
+            forward=peak,
+            first_backward=np.maximum(peak, grads),
+            backward=peak,
+            first_input=half,
+            input=half,
+            first_weight=np.maximum(deferred, grads),
+            weight=deferred,
         )
-        return self.rank_peaks(prices, np.stack(sizes, axis=1), prices.rank_costs[:, column.SCRATCH])
+        return self.rank_peaks(prices, np.stack(sizes, axis=1), prices.rank_costs.scratch)
 
     def estimate(self, cuts: np.ndarray) -> Estimate:
         prices, rank = self.prices(cuts), self.events.placement
         limits, kinds = self.limits[:, None], self.kinds[:, None]
 
-        def at(rung: RecomputeLevel) -> tuple[np.ndarray, np.ndarray]:
-            over = self.estimated_peaks(cuts, prices, rung) + self.bias[:, None] - limits
-            return over[rank], rung.time[kinds, cuts[1:]] - rung.time[kinds, cuts[:-1]]
+        def at(level: RecomputeLevel) -> tuple[np.ndarray, np.ndarray]:
+            over = self.estimated_peaks(cuts, prices, level) + self.bias[:, None] - limits
+            return over[rank], level.time[kinds, cuts[1:]] - level.time[kinds, cuts[:-1]]
 
         over, replay = self.climb(at)
         time = self.step_times(prices, replay)
@@ -152,10 +167,10 @@ class Pricing:
         return Estimate(time, replay.sum(axis=0) > 0, overflow, time * self.smoothing(cuts) * (1 + OVERFLOW * overflow))
 
     def climb(self, at: Callable[[RecomputeLevel], tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-        """The (excess, time) at the point of the ladder where the excess that `at` gives is gone, or least."""
-        over, time = at(self.rungs[0] if self.recompute == "full" else self.recomputation.plain)
-        for rung in self.rungs[1:] if (over > 0).any() else ():
-            lower, longer = at(rung)
+        """The (excess, time) at the point between two levels where the excess that `at` gives is gone, or least."""
+        over, time = at(self.levels[0] if self.recompute == "full" else self.recomputation.plain)
+        for level in self.levels[1:] if (over > 0).any() else ():
+            lower, longer = at(level)
             part = np.where((over > 0) & (lower < over), np.minimum(over / np.maximum(over - lower, 1e-9), 1), 0)
             over, time = np.where(part < 1, np.where(part > 0, 0, over), lower), time + part * (longer - time)
             if not (over > 0).any():

@@ -1,8 +1,12 @@
 """Which runs of ops to compute again during backward, so that their activations need not be held.
 
-A region frees what is made and last read inside it, holds its inputs, and costs its forward up to the
-last op that saves. At a price in seconds for a byte, the best set of regions is a shortest path. A
-ladder of prices gives sets from nearly free to thorough, and splicing neighbours fills the gaps.
+A region is a run of ops under a checkpoint. It frees what is made and last read inside it, still holds its inputs,
+and costs its forward time again, up to the last op that saves anything.
+
+To choose regions, we say how many seconds a freed byte is worth, and find the set of regions whose freed bytes are
+worth the most beyond their time; that is a shortest path over the ops. Where a byte is worth little, only cheap ops
+such as activations are recomputed. Where it is worth much, whole blocks are. Each of a few such prices gives one
+`RecomputeLevel`, and taking the early regions of one level with the late regions of the one below fills the gaps.
 """
 
 import itertools
@@ -11,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fxcost.planner.chain import FORWARD, Chain, RangeMax, Regions, running_sum
+from fxcost.planner.chain import Chain, RangeMax, Regions, running_sum
 
 LONGEST = 192  # ops in a region
 PRICES = (0.04, 0.12, 0.35, 0.9, 2.5, 1000.0)  # as multiples of the model's forward time for each saved byte
@@ -42,24 +46,24 @@ class Recomputation:
     def __init__(self, chain: Chain) -> None:
         self.chain = chain
         self.curve = chain.kept[1:] + chain.working
-        self.plain = RecomputeLevel(chain.kept, RangeMax(self.curve), np.zeros(chain.prefix.shape[:2]))
+        self.plain = RecomputeLevel(chain.kept, RangeMax(self.curve), np.zeros(chain.prefix.shape))
         self._options: dict[tuple[int, int, int], list[Option]] = {}
 
     def time(self, regions: Regions, kind: int) -> float:
         return float(sum(self._times(np.array(start), np.array(stop), kind) for start, stop in regions))
 
     @cached_property
-    def ladder(self) -> list[RecomputeLevel]:
+    def levels(self) -> list[RecomputeLevel]:
         """From no recomputation to the most."""
-        chain, rungs = self.chain, [self.plain]
+        chain, levels = self.chain, [self.plain]
         for regions in dict.fromkeys(self._best(0, len(chain), [self._balanced_size], [])[0]):
             if not regions:
                 continue
             region = np.full(len(chain), -1)
-            freed, time = np.zeros(len(chain)), np.zeros(chain.costs.shape[:2])
+            freed, time = np.zeros(len(chain)), np.zeros(chain.costs.shape)
             for index, (start, stop) in enumerate(regions):
                 region[start:stop] = index
-                forward = chain.costs[:, start:stop, FORWARD]
+                forward = chain.costs.forward[:, start:stop]
                 time[:, start:stop] = forward * self.time(((start, stop),), 0) / (forward[0].sum() or 1.0)
             for each in chain.activations:
                 if each.saved and region[each.born] == region[(each.born, *each.reads)[-1]] >= 0:
@@ -68,10 +72,10 @@ class Recomputation:
             for start, stop in regions:
                 relief[stop] = self._bytes[0][stop, stop - start]
                 kept[start] += freed[start:stop].sum() - relief[stop]
-            rungs.append(
+            levels.append(
                 RecomputeLevel(running_sum(kept), RangeMax(self.curve - relief.cumsum()[:-1]), running_sum(time, 1))
             )
-        return rungs
+        return levels
 
     def options(self, start: int, stop: int, kind: int) -> list[Option]:
         """Ways to recompute in the stage of ops [start, stop), by rising time."""
@@ -82,9 +86,9 @@ class Recomputation:
             sizes = [self._balanced_size, *(saved / 2.2**at for at in range(4))]
             # With one micro-batch in flight, early regions can be larger than late ones, so the peak is bounded.
             ratio, count = (1.1, 14) if len(self.chain) <= LONGEST else (1.5, 7)
-            peaks = [peak / ratio**at for at in range(1, count + 1)] * (stop == len(self.chain))
-            for ladder in self._best(start, stop, sizes, peaks):
-                for light, heavy in itertools.pairwise(dict.fromkeys([(), *ladder])):
+            peaks = [peak / ratio**at for at in range(1, count + 1)] if stop == len(self.chain) else []
+            for by_price in self._best(start, stop, sizes, peaks):
+                for light, heavy in itertools.pairwise(dict.fromkeys([(), *by_price])):
                     # The early regions go first: their activations are the ones that wait longest.
                     for count in {-(-len(heavy) * step // SPLICES) for step in range(1, SPLICES + 1)} - {0}:
                         found[heavy[:count] + tuple(r for r in light if r[0] >= heavy[count - 1][1])] = None
@@ -155,8 +159,8 @@ class Recomputation:
 
     def _times(self, start: np.ndarray, stop: np.ndarray, kind: int) -> np.ndarray:
         chain, last = self.chain, self._last_saver[stop]
-        before = chain.prefix[kind, :, FORWARD]
-        time = before[last] - before[start] + chain.costs[kind, last, FORWARD] * chain.last_replay[last]
+        before = chain.prefix.forward[kind]
+        time = before[last] - before[start] + chain.costs.forward[kind, last] * chain.last_replay[last]
         return np.where(last >= start, time, 0.0)
 
     def _candidates(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -178,7 +182,7 @@ class Recomputation:
         firsts, net, allowed = self._candidates(start, stop)
         inner = self._bytes[1][start + 1 : stop + 1, 1 : stop - start + 1]
         # Every region costs a little, so that of equal choices the one with fewer and shorter regions wins.
-        unit = (chain.totals[0, FORWARD] or 1.0) / len(chain)
+        unit = (chain.totals.forward[0] or 1.0) / len(chain)
         times = self._times(firsts, ends, 0) + unit * (1e-3 + 1e-6 * (ends - firsts))
         prices = np.tile(PRICES, len(sizes) + len(peaks))[:, None] * unit * len(chain) / (chain.kept[-1] or 1.0)
         caps = np.repeat([*sizes, *[np.inf] * len(peaks)], len(PRICES))[:, None]

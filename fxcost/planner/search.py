@@ -15,6 +15,7 @@ import numpy as np
 
 from fxcost.planner import partition
 from fxcost.planner.chain import Chain
+from fxcost.planner.costs import Costs
 from fxcost.planner.events import MAX_ACTIONS, Events
 from fxcost.planner.fitting import SMALL, Layout, settle
 from fxcost.planner.floors import Variant, floor_of
@@ -33,7 +34,7 @@ RUNNERS_UP_WORK = 9_000  # ops × partitions that are settled once the winner is
 Line = Iterator["float | Layout | Line"]
 
 
-class Shape(NamedTuple):
+class BatchSharing(NamedTuple):
     """One way to share out the batch."""
 
     cluster: Cluster
@@ -43,7 +44,7 @@ class Shape(NamedTuple):
 
 @dataclass
 class Request:
-    shapes: Sequence[Shape]
+    shapes: Sequence[BatchSharing]
     chain: Callable[[int], Chain | None]  # for a size of micro-batch; None where the model refuses it
     schedule: str | None = None
     stages_per_rank: int | None = None
@@ -129,7 +130,7 @@ class _Search:
             self.models[size] = Recomputation(chain) if chain is not None else None
         return self.models[size]
 
-    def _variants(self, shape: Shape) -> Iterator[tuple[str, int]]:
+    def _variants(self, shape: BatchSharing) -> Iterator[tuple[str, int]]:
         request, ranks = self.request, len(shape.cluster.kinds)
         counts: Sequence[int] = (1,) if ranks == 1 and not request.schedule else (1, 2, 3, 4)
         if request.stages_per_rank:
@@ -142,7 +143,7 @@ class _Search:
             if allows(name, count) and not plain and (request.schedule or ranks * count > 1 or name == "1f1b"):
                 yield name, count
 
-    def _shape(self, shape: Shape) -> Line:
+    def _shape(self, shape: BatchSharing) -> Line:
         """Tracing a size is the dearest move, so other sizes bound it first.
 
         A micro-batch takes no less time than a smaller one, and no less for each sample than a larger one.
@@ -153,7 +154,8 @@ class _Search:
         while shape.size not in self.models and known < len(self.models):
             known = len(self.models)
             if models := {size: model for size, model in self.models.items() if model}:
-                totals = np.max([m.chain.totals * min(shape.size / size, 1) for size, m in models.items()], axis=0)
+                scaled = [each.chain.totals.table * min(shape.size / size, 1) for size, each in models.items()]
+                totals = Costs(np.max(scaled, axis=0))
                 near = min(models, key=lambda size: abs(np.log(size / shape.size)))
                 bounds = (
                     self._floor(totals, models[near], shape.size / near, shape, *v) for v in self._variants(shape)
@@ -170,13 +172,13 @@ class _Search:
                     yield self._variant(model, shape, name, count)
 
     def _floor(
-        self, totals: np.ndarray, model: Recomputation, scale: float, shape: Shape, name: str, count: int
+        self, totals: Costs, model: Recomputation, scale: float, shape: BatchSharing, name: str, count: int
     ) -> tuple[float, float]:
         return floor_of(
             totals, model, scale, shape.cluster, Variant(name, count, shape.microbatches), self.request.recompute
         )
 
-    def _variant(self, model: Recomputation, shape: Shape, name: str, count: int) -> Line:
+    def _variant(self, model: Recomputation, shape: BatchSharing, name: str, count: int) -> Line:
         chain, split, ranks = model.chain, self.request.split, len(shape.cluster.kinds)
         stages = ranks * count
         positions = chain.distinct if len(chain.distinct) >= stages else chain.valid
@@ -219,7 +221,8 @@ class _Search:
                 yield from self._enumerated(pricing, every, str(split))
 
     def _settle(self, pricing: Pricing, cuts: np.ndarray, split: str) -> Layout:
-        self.spent += len(pricing.chain) * bool(np.isfinite(self.best))
+        if np.isfinite(self.best):
+            self.spent += len(pricing.chain)
         return settle(pricing, cuts, split)
 
     def _fixed(self, pricing: Pricing, cuts: np.ndarray, split: str) -> Line:
@@ -287,8 +290,8 @@ def _correct(pricing: Pricing, layout: Layout) -> None:
     """Shift each rank's estimate of memory so that it gives this layout's exact peak at its recomputation."""
     cuts, events = np.array(layout.cuts)[:, None], pricing.events
     spent = layout.replay[events.stages_of, 0].sum(axis=1)
-    times = [np.diff(rung.time[0, cuts[:, 0]])[events.stages_of].sum(axis=1) for rung in pricing.rungs]
-    guesses = [pricing.estimated_peaks(cuts, layout.prices, rung)[:, 0] for rung in pricing.rungs]
+    times = [np.diff(level.time[0, cuts[:, 0]])[events.stages_of].sum(axis=1) for level in pricing.levels]
+    guesses = [pricing.estimated_peaks(cuts, layout.prices, level)[:, 0] for level in pricing.levels]
     for rank, peak in enumerate(layout.peaks):
         at = np.maximum.accumulate([time[rank] for time in times])
         own = np.minimum.accumulate([guess[rank] for guess in guesses])

@@ -108,6 +108,14 @@ class InputRecord:
 
 
 @dataclass(frozen=True, slots=True)
+class PassRecord:
+    """A pass that the plan was made with. One of fxcost's own has `options`, and a user's has only its name."""
+
+    name: str
+    options: str | None = None  # its keywords, as JSON
+
+
+@dataclass(frozen=True, slots=True)
 class PlanRecord:
     FORMAT: ClassVar[str] = "fxcost.plan"
     VERSION: ClassVar[int] = 1
@@ -135,6 +143,7 @@ class PlanRecord:
     opaque: tuple[str, ...]  # the modules that were kept as one op
     warnings: tuple[str, ...]  # the plan's own; the report has more
     per_machine: int = 8  # processes that share a machine
+    passes: tuple[PassRecord, ...] = ()
 
     def __post_init__(self) -> None:
         if self.schedule not in SCHEDULES:

@@ -1,36 +1,53 @@
 """Tracing a planned model again, for the device, the inputs and the mode at hand."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import dataclasses
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import fx
 
 from fxcost.capture.inputs import example_from
-from fxcost.capture.model_tapes import as_callable, record
+from fxcost.capture.model_tapes import as_callable
 from fxcost.errors import PlanError
+from fxcost.ir.decisions import settled_by
 from fxcost.ir.tape import Tape
+from fxcost.recipe.options import LossFn, Recipe
+from fxcost.recipe.rewrites import UNNAMED, Pass, Passes, as_passes, passes_for
+from fxcost.recipe.road import Example, tape_by
 from fxcost.records.plan import PlanRecord
 from fxcost.runtime.state import state_of
 from fxcost.stages.dataflow import Dataflow
 from fxcost.stages.modules import chained_modules
 from fxcost.stages.placement import Placement, check_model, place
+from fxcost.torch_compat import internals
 
 
 class Retracer:
-    """`example` is the planned micro-batch and `opaque` the planned option, where the plan did not come from a file."""
+    """`example` is the planned micro-batch and `recipe` the planned one, where the plan did not come from a file."""
 
-    def __init__(self, plan: PlanRecord, model: Any, example: Any, opaque: Sequence[Any]) -> None:
+    def __init__(
+        self, plan: PlanRecord, model: Any, example: Example | None, recipe: Recipe | None, passes: Passes
+    ) -> None:
         self.plan, self.model, self._example = plan, as_callable(model), example
-        self._opaque = (*plan.opaque, *(each for each in opaque if isinstance(each, type)))
+        if plan.autocast not in (None, "float16", "bfloat16"):
+            raise PlanError(f"The plan's autocast, {plan.autocast!r}, is no 16-bit dtype. Plan again.")
+        recipe = recipe or Recipe()
+        self.recipe = Recipe(
+            autocast=getattr(torch, plan.autocast) if plan.autocast else None,
+            opaque=(*plan.opaque, *(each for each in recipe.opaque if isinstance(each, type))),
+            passes=self._passes(recipe, passes),
+        )
 
-    def trace(self, inputs: Any, loss_fn: Callable[..., Any] | None = None, grad: bool = True) -> Tape:
-        args, kwargs, target = inputs
-        if self.plan.autocast not in (None, "float16", "bfloat16"):
-            raise PlanError(f"The plan's autocast, {self.plan.autocast!r}, is no 16-bit dtype. Plan again.")
-        autocast = self.plan.autocast and getattr(torch, self.plan.autocast)
-        options: Any = {"autocast": autocast, "loss_fn": loss_fn, "target": target, "opaque": self._opaque}
-        return record(self.model, args, kwargs, grad=grad, **options)
+    def _passes(self, planned: Recipe, given: Passes) -> tuple[Pass, ...]:
+        if given is None and any(record.name == UNNAMED for record in self.plan.passes):
+            return () if isinstance(self.model, fx.GraphModule) else passes_for(self.plan.passes, ())
+        return passes_for(self.plan.passes, planned.passes if given is None else as_passes(given))
+
+    def trace(self, inputs: Example, loss_fn: LossFn | None = None, grad: bool = True) -> Tape:
+        with settled_by(_first_answer) if dist.is_initialized() else contextlib.nullcontext():
+            return tape_by(self.model, inputs, dataclasses.replace(self.recipe, loss_fn=loss_fn, backward=grad))
 
     def trace_example(self) -> Tape:
         return self.trace(self._example or example_from(self.plan.inputs))
@@ -48,3 +65,8 @@ class Retracer:
         tape = self.trace_example()
         flow = Dataflow(tape, tape.outputs)
         return chained_modules(flow, *self.place(flow), [stage.state for stage in self.plan.stages])
+
+
+def _first_answer(question: str, answer: str) -> str:
+    """That of whichever rank gives one first. No rank waits for another."""
+    return internals.default_store().compare_set(f"fxcost/{question}", "", answer).decode()

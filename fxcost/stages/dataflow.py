@@ -35,12 +35,14 @@ class StageContents(NamedTuple):
 class Dataflow:
     """Position k is the cut before `ops[k]`. `results` leave the last stage."""
 
-    def __init__(self, tape: Tape, results: Sequence[Value], roots: Sequence[Value] | None = None) -> None:
-        """Backward starts from `roots`, by default all the results."""
+    def __init__(
+        self, tape: Tape, results: Sequence[Value], roots: Sequence[Value] | None = None, *, remake: bool = True
+    ) -> None:
+        """Backward starts from `roots`, by default all the results. Without `remake`, every step has a position."""
         self.tape, self.results = tape, list(results)
         steps = _needed(tape, results)
         self.written = {value.storage for step in steps for value in step.writes}
-        self.remade = self._cheap(steps)
+        self.remade = self._cheap(steps) if remake else set()
         if len(self.remade) == len(steps):
             self.remade = set()
         self.ops = [step for step in steps if step not in self.remade]

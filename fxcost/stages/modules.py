@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from torch import fx
 
 from fxcost.ir import trees
-from fxcost.ir.graphs import GraphBuilder
+from fxcost.ir.graphs import GraphBuilder, Labels
 from fxcost.ir.tape import Region, Step, Storage, Value
 from fxcost.stages.dataflow import Crossing, Dataflow, StageContents, wire_order
 
@@ -68,19 +68,25 @@ def stage_module(
 
 
 def chained_modules(
-    flow: Dataflow, cuts: Sequence[int], ranges: Sequence[Ranges], names: Sequence[Iterable[str]]
+    flow: Dataflow,
+    cuts: Sequence[int],
+    ranges: Sequence[Ranges],
+    names: Sequence[Iterable[str]],
+    labels: Labels | None = None,
 ) -> list[fx.GraphModule]:
     """The first takes the model's arguments, each later one its predecessor's outputs, and the last gives the model's.
 
     There is one process here and so one copy of the inputs: those that a later stage reads are passed along.
     Each stage also holds the parameters and buffers in its entry of `names`, whether it reads them or not.
+    `labels` go on the nodes, with the stage that each has come to be in.
     """
     tape, count = flow.tape, len(cuts) - 1
     all_contents = [flow.contents(cuts[at], cuts[at + 1], at == 0, at == count - 1) for at in range(count)]
     modules = []
     for at, contents in enumerate(all_contents):
+        labels = labels and {name: {**meta, "stage": at} for name, meta in labels.items()}
         now, later = ({value for each in all_contents[first:] for value in each.inputs} for first in (at, at + 1))
-        builder = GraphBuilder(tape, regions_of(flow, contents.steps, ranges[at]))
+        builder = GraphBuilder(tape, regions_of(flow, contents.steps, ranges[at]), labels)
         for name in names[at]:
             if name in tape.state:
                 builder.attach(name)

@@ -18,8 +18,8 @@ def lineage(path: str) -> Iterator[str]:
 
 
 class Outline:
-    def __init__(self, flow: Dataflow, times: Sequence[float]) -> None:
-        self.flow, self._times = flow, np.asarray(times)
+    def __init__(self, flow: Dataflow, times: np.ndarray) -> None:
+        self.flow, self._times = flow, times
         lines = {path: tuple(lineage(path)) for path in {step.module for step in flow.ops}}
         self._lines = [lines[step.module] for step in flow.ops]
         self._ops: dict[str, list[int]] = defaultdict(list)  # of each module and all below it

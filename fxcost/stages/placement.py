@@ -5,7 +5,9 @@ first op of its stage that is still there, and then moves as far as it must to b
 each parameter in its stage.
 """
 
+import bisect
 import hashlib
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -14,7 +16,9 @@ import numpy as np
 import torch
 
 from fxcost.errors import PlanError
+from fxcost.planner.fitting import Layout
 from fxcost.records.plan import PlanRecord, StageRecord
+from fxcost.stages.costing import CostedOps
 from fxcost.stages.dataflow import Dataflow
 from fxcost.stages.modules import replayable
 
@@ -32,6 +36,24 @@ class PlannedStage(NamedTuple):
 class Placement(NamedTuple):
     cuts: list[int]  # each stage's start, and then the end; a stage may be empty
     regions: list[list[tuple[int, int]]]  # for each stage
+
+
+def planned_stages(costed: CostedOps, layout: Layout) -> list[PlannedStage]:
+    """The planner's stages in terms of the tape's steps and the model's names."""
+    ops, stages = costed.flow.ops, []
+    for at, (start, stop) in enumerate(itertools.pairwise(layout.cuts)):
+        stages.append(
+            PlannedStage(
+                rank=int(layout.pricing.events.placement[at]),
+                start=ops[start].index if at else 0,
+                cut=costed.outline.cut_name(start),
+                state=costed.homes.names([(start, stop)]),
+                regions=tuple(
+                    (ops[first].index, ops[last - 1].index + 1) for first, last in layout.options[at].regions
+                ),
+            )
+        )
+    return stages
 
 
 def fingerprint(state: Mapping[str, torch.Tensor]) -> str:
@@ -88,6 +110,16 @@ def place(ops: Sequence[tuple[str, str]], planned: Sequence[PlannedStage | Stage
     wanted = [[(following[start], following[stop]) for start, stop in stage.regions] for stage in planned]
     limits = replayable(flow) if any(wanted) else ([], [])
     return Placement(cuts, [_safe(own, cuts[at], cuts[at + 1], *limits) for at, own in enumerate(wanted)])
+
+
+def regions_within(
+    flow: Dataflow, cuts: Sequence[int], regions: Sequence[tuple[int, int]]
+) -> list[list[tuple[int, int]]]:
+    """For each stage, the parts of `regions`, which are ranges of steps, that it can recompute."""
+    indices = [step.index for step in flow.ops]
+    wanted = [(bisect.bisect_left(indices, first), bisect.bisect_left(indices, last)) for first, last in regions]
+    limits = replayable(flow)
+    return [_safe(wanted, start, stop, *limits) for start, stop in itertools.pairwise(cuts)]
 
 
 def _keys(ops: Iterable[tuple[str, str]]) -> list[tuple[str, str, int]]:

@@ -98,6 +98,17 @@ def set_graph(graph_module: torch.fx.GraphModule, graph: torch.fx.Graph) -> None
     weakref.finalize(graph_module, _forget_code, graph_module.forward.__code__.co_filename)
 
 
+def default_store() -> torch.distributed.Store:
+    """The key-value store through which the processes of the default group met."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def add_replace_hook(graph_module: torch.fx.GraphModule, hook: Callable[..., None]) -> None:
+    """Have `hook(old=node, new=name, user=node)` called whenever one node takes another's place."""
+    if hook not in graph_module._replace_hooks:
+        graph_module._register_replace_node_hook(hook)
+
+
 def _forget_code(key: str) -> None:
     torch.fx.graph_module._loader.eval_cache.pop(key, None)
     linecache.cache.pop(key, None)

@@ -11,7 +11,7 @@ from torch.fx.passes.infra.pass_manager import PassManager
 import fxcost
 from fxcost import passes
 from fxcost.errors import PassOrderError, PlanError
-from fxcost.passes._chain import CostedFlow
+from fxcost.passes.partition_stages import costed_ops
 from fxcost.planner.recomputation import Recomputation
 from tests import zoo
 from tests.oracle import gradients, real_memory
@@ -71,7 +71,7 @@ def test_recomputation_adds_about_the_least_time_of_any_regions(widths):
     layers = [(nn.Linear(a, b), nn.GELU()) for a, b in itertools.pairwise(widths)]
     model = nn.Sequential(*itertools.chain(*layers), nn.Linear(widths[-1], 1))
     graph = costed(fxcost.trace(model, torch.ones(4096, widths[0])))
-    chain = CostedFlow.of(graph, whole=True).chain
+    chain = costed_ops(graph, "test", whole=True).chain
     timer, plain = Recomputation(chain), chain.measure(0, len(chain), (), False, False).first_backward
     every = [
         (plain - chain.measure(0, len(chain), regions, False, False).first_backward, timer.time(regions, 0))

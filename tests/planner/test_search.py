@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxcost
-from fxcost.api.analysis import annotate, record_with
-from fxcost.api.options import Options
 from fxcost.errors import PlanError
-from fxcost.passes._chain import CostedFlow, cluster_of
+from fxcost.hardware.catalogue import resolve_device
+from fxcost.passes.estimate_time import time_estimate
+from fxcost.passes.partition_stages import costed_ops
 from fxcost.planner import partition
 from fxcost.planner.events import Events
 from fxcost.planner.fitting import settle
@@ -21,6 +21,7 @@ from fxcost.planner.pricing import Pricing
 from fxcost.planner.recomputation import Recomputation
 from fxcost.planner.schedules import LOOPED, V_SHAPED
 from fxcost.records.plan import SCHEDULES
+from fxcost.stages.cluster import cluster_of
 
 
 class Graph(nn.Module):
@@ -65,10 +66,11 @@ def against_exhaustive(model, devices, schedule, per_rank, count, tightness):
     options |= {"microbatches": count, "measurements": None}
     limit = int(max(fxcost.plan(model, x, **options).peak_memory) * tightness)
 
-    kinds = [Options.checked(device=name, measurements=None) for name in dict.fromkeys(devices)]
-    graphs = [annotate(record_with(kind, model, x[:4096], None, None), kind) for kind in kinds]
-    chain = CostedFlow([graph.meta["fxcost"].by_pass["EstimateTime"] for graph in graphs], kinds[0].optimizer).chain
-    cluster = cluster_of([Options.checked(device=name).device for name in devices], 1, x.nbytes, limit)
+    graphs = [
+        fxcost.analyze(model, x[:4096], device=name, measurements=None).graph_module for name in dict.fromkeys(devices)
+    ]
+    chain = costed_ops(graphs[0], "test", others=[time_estimate(graph, "test") for graph in graphs[1:]]).chain
+    cluster = cluster_of([resolve_device(name) for name in devices], 1, x.nbytes, limit)
     pricing = Pricing(Recomputation(chain), cluster, Events(schedule, len(devices), per_rank, count), "auto")
     every = itertools.combinations(chain.valid, len(devices) * per_rank - 1)
     layouts = [settle(pricing, partition.edges(chain, cuts), "given") for cuts in every]

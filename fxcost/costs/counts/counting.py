@@ -106,6 +106,18 @@ class Counter:
         return self._stated[step.effect]
 
 
+def restated(
+    tape: Tape, calls: tuple[Calls, ...], counted: Sequence[Cost], stated: Sequence[Cost]
+) -> tuple[Calls, ...]:
+    """`calls`, but a step whose stated cost is not the counted one is one call with that work, as under a rule."""
+    if stated is counted:
+        return calls
+    return tuple(
+        own if cost == old else (Counted(_opaque_call(_OPAQUE, step), Work(cost.macs, cost.flops)),)
+        for step, own, old, cost in zip(tape.steps, calls, counted, stated, strict=True)
+    )
+
+
 def unknown_ops(*lists: Sequence[Calls]) -> dict[str, int]:
     """How often each op runs that is neither counted nor known to be free."""
     names: collections.Counter[str] = collections.Counter()

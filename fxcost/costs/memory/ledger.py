@@ -2,7 +2,9 @@
 
 import dataclasses
 import heapq
+from collections.abc import Sequence
 
+from fxcost.records.lifetimes import Moment, StorageLifetime
 from fxcost.records.report import MEMORY_CATEGORIES, LiveTensor, MemoryPoint, MemoryProfile
 
 PARAMS, BUFFERS, OPTIMIZER, GRADS, INPUTS, ACTIVATIONS, TEMPORARIES = range(len(MEMORY_CATEGORIES))
@@ -15,7 +17,9 @@ class Live:
     size: int  # as the allocator rounds it
     category: int
     label: str
-    born: int
+    born: int  # how many allocations came before it
+    first_point: int
+    last_point: int | None = None
     died: int | None = None
     holders: int = 1
 
@@ -24,7 +28,7 @@ class Ledger:
     def __init__(self, unit: int = 1) -> None:
         self.total = 0
         self.points: list[MemoryPoint] = []
-        self._unit = unit
+        self._unit, self._in_op = unit, False
         self._by_category = [0] * len(MEMORY_CATEGORIES)
         self._all: list[Live] = []
         self._fullest, self._snapshot = -1, tuple(self._by_category)
@@ -32,7 +36,7 @@ class Ledger:
 
     def allocate(self, nbytes: int, category: int, label: str) -> Live:
         """A new storage with one holder."""
-        live = Live(nbytes, -(-nbytes // self._unit) * self._unit, category, label, len(self._all))
+        live = Live(nbytes, -(-nbytes // self._unit) * self._unit, category, label, len(self._all), len(self.points))
         self._all.append(live)
         self.total += live.size
         self._by_category[category] += live.size
@@ -51,6 +55,7 @@ class Ledger:
         live.holders -= 1
         if not live.holders:
             live.died = len(self._all)
+            live.last_point = len(self.points) if self._in_op else len(self.points) - 1
             self.total -= live.size
             self._by_category[live.category] -= live.size
 
@@ -59,17 +64,37 @@ class Ledger:
         self._by_category[category] += live.size
         live.category, live.label = category, label
 
+    def begin(self) -> None:
+        """Start an op. What is released from here on was alive during it."""
+        self._in_op = True
+
     def mark(self, phase: str, op: int) -> int:
         """End an op, and return the most that was alive during it."""
         if self.total > self._fullest:
             self._fullest, self._snapshot = self.total, tuple(self._by_category)
         self.points.append(MemoryPoint(phase, op, self._snapshot))
-        fullest, self._fullest = self._fullest, -1
+        fullest, self._fullest, self._in_op = self._fullest, -1, False
         return fullest
 
     @property
     def peak(self) -> int:
         return max(self._peak, 0)
+
+    def lifetimes(self, nodes: Sequence[str]) -> tuple[StorageLifetime, ...]:
+        """`nodes` has the name of the node that runs each op."""
+        moments = [
+            Moment(at, each.phase, nodes[each.op] if each.op >= 0 else "") for at, each in enumerate(self.points)
+        ]
+        end = len(moments) - 1
+
+        def lifetime(live: Live) -> StorageLifetime:
+            first = min(live.first_point, end)
+            last = end if live.last_point is None else min(max(live.last_point, first), end)
+            return StorageLifetime(
+                live.size, MEMORY_CATEGORIES[live.category], live.label, moments[first], moments[last]
+            )
+
+        return tuple(lifetime(live) for live in self._all if live.size)
 
     def profile(self) -> MemoryProfile:
         clock = self._peak_clock

@@ -141,6 +141,7 @@ class Liveness:
 
     def backward_step(self, action: BackwardStep) -> None:
         ledger, step, effect = self.ledger, action.step, action.effect
+        ledger.begin()
         held = self._kept.pop(step, {})
         held.update(zip(effect.seeds, (self._pending.pop(value)[0] for value in action.incoming), strict=True))
         returned = {grad.block for grad in effect.grads if grad}
@@ -271,6 +272,7 @@ class Liveness:
         self, step: Step, saves: bool, casts: dict[Storage, Live], stop: int | None
     ) -> list[tuple[Value, Live]]:
         ledger, effect, figures = self.ledger, step.effect, self.by_step[step]
+        ledger.begin()
         blocks = {index: self._live[value.storage] for index, value in enumerate(step.inputs)}
         results = {result.block for result in effect.results}
         cached = self._cached_casts(step)

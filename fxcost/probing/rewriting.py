@@ -9,8 +9,9 @@ from torch import fx
 
 from fxcost.ir import annotations
 from fxcost.ir.graphs import whole_graph
+from fxcost.ir.provenance import follow_replacements
 from fxcost.ir.signatures import Signature, freeze
-from fxcost.ir.tape import Step, Storage, Tape, Value
+from fxcost.ir.tape import Regions, Step, Storage, Tape, Value
 from fxcost.probing.forward import evaluate
 from fxcost.torch_compat import internals
 
@@ -57,11 +58,20 @@ class Draft:
         return self.steps
 
 
-def rewritten(tape: Tape, replacements: Mapping[Step, Sequence[Step]]) -> fx.GraphModule:
-    """The graph of `tape`, with each key of `replacements` giving way to its steps, which may be none."""
-    steps = [dataclasses.replace(new) for step in tape.steps for new in replacements.get(step, (step,))]
-    graph_module = whole_graph(dataclasses.replace(tape, steps=steps))
-    annotations.start(graph_module, {"example": tape})
+def rewritten(
+    source: fx.GraphModule, tape: Tape, replacements: Mapping[Step, Sequence[Step]], regions: Regions | None = None
+) -> fx.GraphModule:
+    """A new graph for `source`, whose tape this is. Each key of `replacements` gives way to its steps, if any.
+
+    It keeps what others wrote on the nodes, and `ShapeProp` will record it anew.
+    """
+    pairs = [(dataclasses.replace(new), step) for step in tape.steps for new in replacements.get(step, (step,))]
+    regions = regions and {new: regions[step] for new, step in pairs}
+    changed = dataclasses.replace(tape, steps=[new for new, _ in pairs], rewritten=True)
+    graph_module = whole_graph(changed, regions, annotations.foreign_keys(source))
+    recipe = annotations.peek(source, "recipe")
+    annotations.start(graph_module, {"example": changed, "recipe": recipe})
+    follow_replacements(graph_module)
     return graph_module
 
 

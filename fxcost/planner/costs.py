@@ -1,0 +1,83 @@
+"""Costs that add up, such as those of ops, stages or ranks, with one array for each named figure."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+
+class _Figure:
+    """One figure of every entry, as a view that can be assigned to."""
+
+    def __set_name__(self, owner: type["Costs"], name: str) -> None:
+        self._index = len(owner.FIGURES)
+        owner.FIGURES.append(name)
+
+    def __get__(self, costs: "Costs", owner: type) -> np.ndarray:
+        return costs.table[..., self._index]
+
+    def __set__(self, costs: "Costs", value: np.ndarray | float) -> None:
+        costs.table[..., self._index] = value
+
+
+class Costs:
+    """An array of costs. The figures share one `table`, along its last axis, so that one operation adds them all.
+
+    >>> ops = Costs.zeros(3, forward=np.array([1.0, 2.0, 4.0]))
+    >>> float(ops[1:].sum(axis=0).forward)
+    6.0
+    """
+
+    FIGURES: ClassVar[list[str]] = []
+
+    # Seconds for one micro-batch.
+    forward = _Figure()
+    backward = _Figure()  # with `weight` and `replay`
+    weight = _Figure()  # the part of backward that a zero-bubble schedule puts off
+    replay = _Figure()  # the model's own recomputation
+    accumulate = _Figure()  # adding its gradients to the earlier ones, with `late_accumulate`
+    late_accumulate = _Figure()  # that, for the weights whose gradient can be put off
+    # Seconds for one step.
+    optimizer = _Figure()
+    # A count.
+    params = _Figure()
+    # Bytes.
+    state = _Figure()  # parameters, buffers and optimizer state
+    grads = _Figure()
+    scratch = _Figure()  # the optimizer's temporaries
+    copies = _Figure()  # what a stage saves of the values that it makes again
+    deferred = _Figure()  # what the weight half of backward needs
+
+    def __init__(self, table: np.ndarray) -> None:
+        self.table = table
+
+    @classmethod
+    def zeros(cls, *shape: int, **figures: np.ndarray | float) -> "Costs":
+        """Zero in all but `figures`."""
+        costs = cls(np.zeros((*shape, len(cls.FIGURES))))
+        for name, value in figures.items():
+            getattr(costs, name)[...] = value
+        return costs
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.table.shape[:-1]
+
+    @property
+    def time(self) -> np.ndarray:
+        """Forward and backward."""
+        return self.forward + self.backward
+
+    def sum(self, axis: int) -> "Costs":
+        return Costs(self.table.sum(axis=axis))
+
+    def __getitem__(self, index: Any) -> "Costs":
+        return Costs(self.table[index])
+
+    def __setitem__(self, index: Any, costs: "Costs") -> None:
+        self.table[index] = costs.table
+
+    def __add__(self, other: "Costs") -> "Costs":
+        return Costs(self.table + other.table)
+
+    def __sub__(self, other: "Costs") -> "Costs":
+        return Costs(self.table - other.table)

@@ -1,0 +1,84 @@
+"""A recipe: how to trace a model, which passes rewrite it, and how to cost the result. Checked before any work."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from fxcost.costs.counts.registry import user_rules
+from fxcost.costs.memory.optimizers import Optimizer, as_optimizer
+from fxcost.errors import UsageError
+from fxcost.hardware.catalogue import DeviceSpec, resolve_device
+from fxcost.hardware.device import Device
+from fxcost.ir.dtypes import parse_dtype
+from fxcost.recipe.rewrites import Pass, Passes, as_passes
+from fxcost.records.files import PathLike
+
+LossFn = Callable[[Any, Any], Any]  # of the output and the target
+Rules = Mapping[Any, Callable[..., Any]]
+Opaque = str | type | torch.nn.Module
+
+
+def as_opaque(opaque: Any) -> tuple[Opaque, ...]:
+    return tuple(opaque) if isinstance(opaque, list | tuple | set | frozenset) else (opaque,)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Costing:
+    device: Device
+    optimizer: Optimizer | None
+    measurements: PathLike | None
+    rules: Rules | None
+    discount_masked: bool
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    backward: bool = True
+    autocast: torch.dtype | None = None
+    loss_fn: LossFn | None = None
+    opaque: tuple[Opaque, ...] = ()
+    passes: tuple[Pass, ...] = ()
+    costing: Costing | None = None  # None for a graph that is to run, on the device that the model is on
+
+    @classmethod
+    def checked(
+        cls,
+        *,
+        device: DeviceSpec = None,
+        backward: bool = True,
+        autocast: torch.dtype | str | None = None,
+        optimizer: str | Optimizer | None = "adamw",
+        loss_fn: LossFn | None = None,
+        target: object = None,
+        measurements: PathLike | None = "auto",
+        rules: Rules | None = None,
+        opaque: Any = (),
+        discount_masked: bool = False,
+        passes: Passes = (),
+    ) -> "Recipe":
+        """`target` is checked and not kept: it is part of the batch."""
+        dtype = None if autocast is None else parse_dtype(autocast)
+        if dtype not in (None, torch.float16, torch.bfloat16):
+            raise UsageError(f"autocast is {autocast!r}. Give torch.bfloat16, torch.float16 or None.")
+        if loss_fn is not None and not callable(loss_fn):
+            raise UsageError(f"loss_fn is {loss_fn!r}. Give a function of the output and the target.")
+        if loss_fn is None and target is not None:
+            raise UsageError("A target was given without a loss_fn. Give both, or pass the labels to the model.")
+        chosen = as_optimizer(optimizer)
+        costed = [key for key in user_rules(rules) if isinstance(key, type) and issubclass(key, torch.nn.Module)]
+        return cls(
+            backward=bool(backward),
+            autocast=dtype,
+            loss_fn=loss_fn,
+            opaque=(*as_opaque(opaque), *costed),
+            passes=as_passes(passes),
+            costing=Costing(
+                device=resolve_device(device),
+                optimizer=chosen if backward else None,
+                measurements=measurements,
+                rules=rules,
+                discount_masked=bool(discount_masked),
+            ),
+        )

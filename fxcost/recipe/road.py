@@ -1,0 +1,95 @@
+"""Following a recipe: trace the model, run the passes, cost the result."""
+
+import warnings
+from typing import Any
+
+from torch import fx
+
+from fxcost.capture.graph_tapes import graph_of, is_current, tape_of
+from fxcost.capture.model_tapes import record
+from fxcost.errors import FxcostWarning, TraceError, UsageError
+from fxcost.ir import annotations
+from fxcost.ir.tape import Tape
+from fxcost.passes import BackwardCost, CountFlops, EstimateMemory, EstimateTime
+from fxcost.passes.shape_prop import backend_of, label_shapes, shapes
+from fxcost.recipe.options import Costing, Recipe
+from fxcost.recipe.rewrites import Pass, name_of, run_pass
+
+Example = tuple[Any, Any, Any]  # args, kwargs and target
+
+
+def annotate(model: Any, example: Example, recipe: Recipe) -> fx.GraphModule:
+    """The model's graph for this example, rewritten by the recipe's passes and annotated with its costs."""
+    graph_module = _rewritten(_traced(model, example, recipe), recipe)
+    if recipe.costing:
+        _cost(graph_module, recipe.costing)
+        warn_of(shapes(graph_module))
+    return graph_module
+
+
+def tape_by(model: Any, example: Example, recipe: Recipe) -> Tape:
+    """The tape of `annotate`'s graph. Where no pass is to read that graph, it is never built."""
+    tape = _traced(model, example, recipe)
+    return shapes(_rewritten(tape, recipe)) if recipe.passes else tape
+
+
+def warn_of(tape: Tape) -> None:
+    for message in tape.warnings:
+        warnings.warn(message, FxcostWarning, stacklevel=4)
+
+
+def _traced(model: Any, example: Example, recipe: Recipe) -> Tape:
+    args, kwargs, target = example
+    tape = record(
+        model,
+        args,
+        kwargs,
+        backend=backend_of(recipe.costing.device) if recipe.costing else None,
+        grad=recipe.backward,
+        autocast=recipe.autocast,
+        loss_fn=recipe.loss_fn,
+        target=target,
+        opaque=recipe.opaque,
+    )
+    if empty := [value for value in tape.inputs[:1] if value.spec.shape[:1] == (0,)]:
+        raise UsageError(f"The batch is empty: {empty[0].name} is {empty[0].spec}. Give at least one sample.")
+    if not any(step.effect.calls for step in tape.steps):
+        raise UsageError(f"{tape.name} ran no op on these inputs, so there is nothing to cost. Check its forward.")
+    return tape
+
+
+def _rewritten(tape: Tape, recipe: Recipe) -> fx.GraphModule:
+    graph_module = graph_of(tape)
+    label_shapes(graph_module, tape)
+    for each in recipe.passes:
+        graph_module = run_pass(each, graph_module)
+        _refresh(graph_module, tape, each)
+    annotations.put(graph_module, "recipe", recipe)
+    shapes(graph_module).rewritten = False
+    return graph_module
+
+
+def _refresh(graph_module: fx.GraphModule, traced: Tape, last: Pass) -> None:
+    """Record the graph again if the pass has changed it, or has left it recorded for another device."""
+    tape = shapes(graph_module)
+    if tape and tape.backend == traced.backend and is_current(tape, graph_module):
+        return
+    try:
+        label_shapes(graph_module, tape_of(graph_module, backend=traced.backend))
+    except TraceError as error:
+        raise TraceError(f"After the pass {name_of(last)}, {error}") from error
+
+
+def _cost(graph_module: fx.GraphModule, costing: Costing) -> None:
+    """Figures that a user's pass has set on nodes stay, and the later figures follow from them."""
+    chain = (
+        (CountFlops(rules=costing.rules, discount_masked=costing.discount_masked), ("forward",)),
+        (BackwardCost(), ("backward", "recompute")),
+        (EstimateMemory(costing.device, optimizer=costing.optimizer), ()),
+        (EstimateTime(costing.device, measurements=costing.measurements), ("time",)),
+    )
+    for each, keys in chain:
+        edited = {key: annotations.edits(graph_module, key) for key in keys}
+        each.call(graph_module)
+        for node in graph_module.graph.nodes if any(edited.values()) else ():
+            node.meta.update({key: records[node.name] for key, records in edited.items() if node.name in records})

@@ -1,0 +1,164 @@
+"""From a tape and the times of its steps to the planner's chain of numbers."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fxcost.costs.counts.backward import seeds_of
+from fxcost.costs.counts.work import Work
+from fxcost.costs.memory.optimizers import Optimizer, OptimizerCost, optimizer_cost
+from fxcost.costs.time.op_time import op_time, optimizer_time
+from fxcost.errors import UsageError
+from fxcost.hardware.device import Device
+from fxcost.ir.specs import OpCall, TensorSpec
+from fxcost.ir.tape import Step, Storage, Tape
+from fxcost.planner.chain import Chain, Shared
+from fxcost.planner.costs import Costs
+from fxcost.records.report import Timing
+from fxcost.stages.dataflow import Dataflow
+from fxcost.stages.deferral import deferrable
+from fxcost.stages.homes import StateHomes
+from fxcost.stages.memory import StageSimulator, activations_of
+from fxcost.stages.modules import replayable
+from fxcost.stages.outline import Outline
+
+_TENSORS_A_SAMPLE = 72  # an optimizer is timed on so many, so that one tensor bears its share of a common launch
+
+
+class DeviceTimes(NamedTuple):
+    device: Device
+    timings: Sequence[Timing]  # one for each step
+
+
+class CostedOps:
+    """A tape's ops with their `chain` of costs. `times` has an entry for each kind of device.
+
+    With `whole`, the one stage is the entire graph, which returns all its outputs and not only the loss.
+    """
+
+    def __init__(
+        self, tape: Tape, times: Sequence[DeviceTimes], optimizer: Optimizer | None, whole: bool = False
+    ) -> None:
+        self.tape, self.optimizer, self.devices = tape, optimizer, [each.device for each in times]
+        self.name, roots = tape.name, seeds_of(tape)
+        self.flow = flow = Dataflow(tape, tape.outputs if whole or not roots else roots, roots)
+        if not flow.ops:
+            raise UsageError(f"The outputs of {tape.name} need no op, so there is nothing to plan. Check its forward.")
+        self.assigned: list[int] | None = None
+        self.homes = StateHomes(flow)
+        self._deferred = {s: pair for s in flow.ops if (pair := deferrable(s)) and s.outputs[0] in flow.last_grad}
+        by_step = self._step_costs(times)
+        self.outline = Outline(flow, by_step.time[0, [step.index for step in flow.ops]])
+        self.chain = self._chain(by_step, StageSimulator(flow, self._deferred, whole))
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(storage.nbytes for storage in {value.storage for value in self.tape.inputs})
+
+    def positions(self, names: Sequence[str]) -> list[int]:
+        """The cuts before these modules or ops, unless the graph's own nodes say where they are."""
+        return self.outline.positions(names) if self.assigned is None else self.assigned
+
+    def update(self, specs: Sequence[TensorSpec]) -> OptimizerCost:
+        """The optimizer's step over these parameters."""
+        return optimizer_cost(self.optimizer, specs, self.tape.backend.kind)
+
+    def _step_costs(self, times: Sequence[DeviceTimes]) -> Costs:
+        """[kind of device, step]."""
+        forward, backward, replay = np.array([_seconds(each, times[0]) for each in times]).transpose(2, 0, 1)
+        costs = Costs.zeros(*forward.shape, forward=forward, backward=backward + replay, replay=replay)
+        counted: set[Storage] = set()
+        for step, (source, _) in self._deferred.items():
+            costs.weight[:, step.index] = backward[:, step.index] * (0.5 if source.requires_grad else 1.0)
+            output = step.outputs[0].spec
+            costs.deferred[:, step.index] = output.nbytes
+            if source.storage.kind == "activation" and source.storage not in counted:
+                costs.deferred[:, step.index] += source.spec.numel * output.dtype.itemsize
+            counted.add(source.storage)
+        return costs
+
+    def _chain(self, by_step: Costs, simulator: StageSimulator) -> Chain:
+        flow = self.flow
+        activations, saved = activations_of(flow)
+        costs = by_step[:, [step.index for step in flow.ops]]
+        groups = self._shared_costs(by_step, saved)
+        for users in [users for users in groups if len(users) == 1]:
+            costs[:, users[0]] += groups.pop(users)
+        crossing, returning = _crossing_bytes(flow)
+        can_replay, opens = replayable(flow)
+        chain = Chain(
+            costs=costs,
+            shared=[Shared(users, total) for users, total in groups.items() if users and total.table.any()],
+            activations=activations,
+            working=np.zeros(len(flow.ops)),
+            crossing=crossing,
+            returning=returning,
+            roughness=self.outline.roughness(),
+            saves=np.array([step.effect.last_save[0] >= 0 for step in flow.ops]),
+            last_replay=np.array([_last_replay(step) for step in flow.ops]),
+            replayable=np.array(can_replay),
+            opens=np.array(opens),
+            blocks=self.outline.block_starts,
+            layers=self.outline.layers,
+            measure=functools.cache(simulator.measure),
+            optimizer_peak=lambda ranges: self.update(self.homes.trained(ranges)).temporary,
+        )
+        chain.working = np.maximum(simulator.working() - chain.kept[1:], 0)
+        return chain
+
+    def _shared_costs(self, by_step: Costs, saved: set[Storage]) -> dict[tuple[int, ...], Costs]:
+        """Those of the state, and of the steps that each stage makes again, by the ops that need them."""
+        flow = self.flow
+        groups: dict[tuple[int, ...], Costs] = defaultdict(lambda: Costs.zeros(len(self.devices)))
+        for step in sorted(flow.remade, key=lambda step: step.index):
+            fresh = {value.storage for value in step.outputs} - {value.storage for value in step.inputs}
+            by_step.copies[:, step.index] = sum(storage.nbytes for storage in fresh & saved)
+            groups[tuple(sorted(flow.remade_for[step]))] += by_step[:, step.index]
+        late = {weight for _, weight in self._deferred.values()}
+        state_costs = functools.cache(self._state_costs)
+        for value, users in self.homes.users.items():
+            storage, trained = value.storage, self.homes.is_trained(value)
+            groups[users] += state_costs(value.spec, storage.nbytes, storage.kind, trained, value in late)
+        return groups
+
+    def _state_costs(self, spec: TensorSpec, nbytes: int, kind: str, trained: bool, late: bool) -> Costs:
+        """[kind of device], for one parameter or buffer."""
+        costs = Costs.zeros(len(self.devices), params=spec.numel if kind == "param" else 0, state=nbytes)
+        if not trained:
+            return costs
+        one, sample = self.update([spec]), self.update([spec] * _TENSORS_A_SAMPLE)
+        add = OpCall(torch.ops.aten.add_.Tensor, (spec, spec), (), (spec,))
+        costs.state += sum(one.state)
+        costs.grads, costs.scratch = spec.nbytes, sample.temporary / _TENSORS_A_SAMPLE
+        for at, device in enumerate(self.devices):
+            if one.kernels:
+                costs.optimizer[at] = optimizer_time(sample.traffic, sample.kernels, device) / _TENSORS_A_SAMPLE
+            costs.accumulate[at] = op_time(add, Work(0, spec.numel), device).seconds
+        if late:
+            costs.late_accumulate = costs.accumulate
+        return costs
+
+
+def _crossing_bytes(flow: Dataflow) -> tuple[np.ndarray, np.ndarray]:
+    """[position]: the bytes sent forward, and those of the gradients sent back."""
+    crossing, returning = np.zeros((2, len(flow.ops) + 2))
+    for value, born, last in flow.live:
+        crossing[[born + 1, last + 1]] += value.spec.nbytes, -value.spec.nbytes
+        if flow.last_grad.get(value, -1) > born:
+            returning[[born + 1, flow.last_grad[value] + 1]] += value.spec.nbytes, -value.spec.nbytes
+    return crossing.cumsum()[:-1], returning.cumsum()[:-1]
+
+
+def _seconds(times: DeviceTimes, first: DeviceTimes) -> np.ndarray:
+    """[step of `first`, direction]. A device that would run other steps is given its total, spread alike."""
+    own, theirs = (np.array([(t.forward, t.backward, t.recompute) for t in each.timings]) for each in (times, first))
+    return own if own.shape == theirs.shape else theirs * own.sum() / theirs.sum()
+
+
+def _last_replay(step: Step) -> float:
+    """A matmul saves its inputs before it runs, so a recomputation that ends with one leaves it out."""
+    return float(step.effect.last_save[0] >= max(len(step.effect.calls), 1))

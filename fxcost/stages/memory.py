@@ -1,0 +1,113 @@
+"""The memory of any range of ops as a stage: its sizes for the planner, from a simulation of one micro-batch."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+
+from fxcost.ir.tape import Step, Storage, Value
+from fxcost.planner.chain import Activation, Regions
+from fxcost.planner.occupancy import StageMemory
+from fxcost.stages.dataflow import Dataflow, StageContents
+from fxcost.stages.liveness import StageLiveness, relayed_bytes
+from fxcost.stages.modules import regions_of
+
+Deferred = Mapping[Step, tuple[Value, Value]]  # the input and the weight of each step whose weight gradient can wait
+
+
+class StageSimulator:
+    """With `whole`, the one stage is the entire graph, which runs every step and owns none of its inputs."""
+
+    def __init__(self, flow: Dataflow, deferred: Deferred, whole: bool) -> None:
+        self._flow, self._deferred, self._whole = flow, deferred, whole
+        self._measured: dict[Hashable, StageMemory] = {}
+
+    def working(self) -> np.ndarray:
+        """[op]: the most that is alive while it runs, either way, if all ops are one stage."""
+        working = self._simulate(self._contents(0, len(self._flow.ops)), (), {}).working
+        return np.array([working[step] for step in self._flow.ops])
+
+    def measure(self, start: int, stop: int, regions: Regions, split: bool, local: bool) -> StageMemory:
+        """As `Chain.measure`. Stages at the same place in equal blocks have the same memory, and are simulated once."""
+        relative = tuple((first - start, last - start) for first, last in regions)
+        key = self._flow.form(start, stop), relative, split, local
+        if key not in self._measured:
+            self._measured[key] = self._measure(self._contents(start, stop), regions, split, local)
+        return self._measured[key]
+
+    def _contents(self, start: int, stop: int) -> StageContents:
+        flow = self._flow
+        contents = flow.contents(start, stop, start == 0, stop == len(flow.ops))
+        return contents._replace(steps=flow.tape.steps, inputs=flow.tape.inputs) if self._whole else contents
+
+    def _simulate(self, contents: StageContents, regions: Regions, deferred: Deferred) -> StageLiveness:
+        flow, steps = self._flow, set(contents.steps)
+        sent = [value for value, _ in contents.sent]
+        return StageLiveness(
+            flow.tape,
+            contents.steps,
+            received=[value for value, _ in contents.received],
+            inputs=contents.inputs,
+            outputs=sent,
+            seeds=[value for value, grad in contents.sent if grad],
+            regions=regions_of(flow, contents.steps, regions),
+            deferred=deferred,
+            packed=[v for v in sent if v.producer in steps and not v.spec.dense and v not in flow.results],
+        )
+
+    def _measure(self, contents: StageContents, regions: Regions, split: bool, local: bool) -> StageMemory:
+        deferred = {step: self._deferred[step] for step in contents.steps if split and step in self._deferred}
+        whole = self._simulate(contents, regions, {})
+        half = self._simulate(contents, regions, deferred) if deferred else whole
+        waiting, weight_peaks = half.weight_half()
+        received, seeds = [value for value, _ in contents.received], [value for value, grad in contents.sent if grad]
+        written = {value.storage for step in contents.steps for value in step.writes}
+        copies = [value for value in (*received, *contents.inputs) if value.storage in written and not self._whole]
+        arriving = sum(value.spec.nbytes for value in received)
+        extra = sum(value.spec.nbytes for value in copies)
+        if local:  # the stage before holds the very same tensors
+            extra, arriving = extra - arriving, 0
+        backward = extra + relayed_bytes(received, seeds)
+        return StageMemory(
+            held=whole.held + extra,
+            deferred=waiting,
+            received=arriving,
+            output_grads=sum(value.spec.nbytes for value in seeds),
+            input_grads=sum(value.spec.nbytes for value, grad in contents.received if grad),
+            early_grads=half.grads - half.late_grads,
+            late_grads=half.late_grads,
+            forward=whole.forward_peak + extra,
+            first_backward=whole.backward_peaks.first + backward,
+            backward=whole.backward_peaks.later + backward,
+            first_input=half.backward_peaks.first + backward,
+            input=half.backward_peaks.later + backward,
+            first_weight=weight_peaks.first,
+            weight=weight_peaks.later,
+        )
+
+
+def activations_of(flow: Dataflow) -> tuple[list[Activation], set[Storage]]:
+    """Those of the placed ops, and every storage that autograd holds."""
+    born: dict[Storage, int] = {}
+    reads: dict[Storage, dict[int, None]] = defaultdict(dict)
+    saved: set[Storage] = set()
+    found = []
+    for at, step in enumerate(flow.ops):
+        blocks = dict(enumerate(value.storage for value in step.inputs))
+        for storage in blocks.values():
+            reads[storage][at] = None
+        for result, value in zip(step.effect.results, step.outputs, strict=True):
+            if result.block not in blocks:
+                blocks[result.block], born[value.storage] = value.storage, at
+        if any(value in flow.last_grad for value in step.outputs):
+            saved.update(blocks[block] for block in step.effect.saved if block in blocks)
+            inner = sum(step.effect.sizes[block] for block in step.effect.saved if block not in blocks)
+            if inner and not step.regions:
+                found.append(Activation(inner, at, (), True))
+    for storage, at in born.items():
+        readers, kept = tuple(reads[storage]), storage in saved
+        home = flow.ops[at].regions[:1]
+        if home or any(flow.ops[reader].regions for reader in readers):  # the model's own checkpoint
+            kept = any(flow.ops[r].regions[:1] not in ((), home) or (kept and not flow.ops[r].regions) for r in readers)
+        found.append(Activation(storage.nbytes, at, readers, kept))
+    return found, saved
