@@ -143,6 +143,7 @@ class PlanRecord:
     opaque: tuple[str, ...]  # the modules that were kept as one op
     warnings: tuple[str, ...]  # the plan's own; the report has more
     per_machine: int = 8  # processes that share a machine
+    master_weights: bool = False  # plans saved without this field say it in the report's `optimizer`
     passes: tuple[PassRecord, ...] = ()
 
     def __post_init__(self) -> None:
@@ -170,6 +171,10 @@ class PlanRecord:
             count[at] == count[at + 1] + count[at + 2] == self.microbatches and count[at + 2] == count[at + 3]
             for at in range(0, 4 * stages, 4)
         )
+
+    @property
+    def has_master_weights(self) -> bool:
+        return self.master_weights or "master weights" in (self.report.optimizer or "")
 
     @property
     def mesh(self) -> Mesh:

@@ -4,13 +4,11 @@ The model's tensors are at the top level, as in its state dict. Each parameter's
 under `fxcost.optimizer/NAME/`.
 """
 
-import dataclasses
 import json
-import uuid
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,113 +16,152 @@ import torch.distributed.checkpoint as dcp
 
 from fxcost.errors import FormatError, UsageError
 from fxcost.records.files import PathLike
-from fxcost.runtime.state import Held
+from fxcost.runtime import checkpoint_files
+from fxcost.runtime.agreement import together
 
 _OPTIMIZER, _RANDOM, _SETTINGS = "fxcost.optimizer/", "fxcost.random", "settings.json"
-Together = Callable[[Callable[[], Any]], Any]  # runs a function, and raises on every rank if it does on any
+Group = dict[str, Any]  # one of an optimizer's `param_groups`
 
 
-class _Writer(dcp.FileSystemWriter):
-    """Writes new files beside the old, so that the last checkpoint is whole until the index is replaced."""
+class Contents(NamedTuple):
+    """What one rank saves, or loads into."""
 
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        self.stamp = uuid.uuid4().hex[:8]
-        return [
-            dataclasses.replace(plan, storage_data=type(plan.storage_data)(f"__{self.stamp}_{rank}_"))
-            for rank, plan in enumerate(super().prepare_global_plan(plans))
-        ]
+    state: dict[str, torch.Tensor]
+    all_names: Collection[str]  # in the whole model's state dict
+    names: Mapping[int, str]  # of this rank's parameters, by their ids
+    optimizer: torch.optim.Optimizer | None
 
-    def finish(self, metadata: Any, results: Any) -> None:
-        super().finish(metadata, results)
-        for file in Path(self.path).glob("__*.distcp"):
-            if not file.name.startswith(f"__{self.stamp}_"):
-                file.unlink()
+    def optimized(self) -> Iterator[tuple[str, torch.Tensor, Group]]:
+        if self.optimizer is None:
+            return
+        if not isinstance(self.optimizer, torch.optim.Optimizer):
+            raise UsageError(f"optimizer must be a torch optimizer or None, not {self.optimizer!r}.")
+        for group in self.optimizer.param_groups:
+            for parameter in (parameter for parameter in group["params"] if parameter.numel()):
+                if id(parameter) not in self.names:
+                    raise UsageError("The optimizer has a parameter of another rank. Build it from pipe.parameters().")
+                yield self.names[id(parameter)], parameter, group
 
 
-def save(
-    path: PathLike,
-    state: dict[str, torch.Tensor],
-    held: Sequence[Held],
-    optimizer: Any,
-    random: bool,
-    together: Together,
-) -> None:
-    def gather() -> dict[str, torch.Tensor]:
-        entries = dict(state)
-        for name, parameter, group in _optimized(optimizer, held):
+def save(path: PathLike, contents: Contents, random: bool, device: torch.device) -> None:
+    optimizer: Any = contents.optimizer
+
+    def gather() -> tuple[Path, dict[str, torch.Tensor]]:
+        entries = dict(contents.state)
+        for name, parameter, group in contents.optimized():
             own = optimizer.state.get(parameter, {})
             tensors = {key: item for key, item in own.items() if isinstance(item, torch.Tensor)}
             entries |= {f"{_OPTIMIZER}{name}/{key}": tensor for key, tensor in tensors.items()}
-            settings = {key: item for key, item in group.items() if key not in ("params", "param_names")}
-            plain = {"group": settings, "state": {key: item for key, item in own.items() if key not in tensors}}
-            text = json.dumps(plain, default=lambda item: item.tolist() if hasattr(item, "tolist") else None)
+            settings = {
+                "class": type(optimizer).__name__,
+                "group": {key: item for key, item in group.items() if key not in ("params", "param_names")},
+                "state": {key: item for key, item in own.items() if key not in tensors},
+                "tensors": sorted(map(str, tensors)),
+            }
+            text = json.dumps(settings, default=lambda item: item.tolist() if hasattr(item, "tolist") else None)
             entries[f"{_OPTIMIZER}{name}/{_SETTINGS}"] = torch.tensor(list(text.encode()), dtype=torch.uint8)
         if random and optimizer is not None and dist.get_rank() == 0:
             entries[_RANDOM] = torch.get_rng_state()
-        return entries
+        return _folder(path), entries
 
-    entries = together(gather)
+    checkpoint_files.write(*together(gather, device), device)
+
+
+def load(path: PathLike, contents: Contents, device: torch.device) -> None:
+    """Every rank reads and checks all that it needs before any changes anything."""
+
+    def check() -> tuple[dcp.Metadata, dict[str, torch.Tensor]]:
+        folder = _folder(path)
+        index = checkpoint_files.read_index(folder)
+        _check_model(folder, index.state_dict_metadata, contents)
+        for _ in checkpoint_files.checked_tensors(folder, index, contents.state):
+            pass  # to keep them would take a second copy of the weights
+        return index, _optimizer_entries(folder, index, contents)
+
+    def files(found: tuple[dcp.Metadata, Any]) -> dict[str, Any]:
+        names = sorted({where.relative_path for where in found[0].storage_data.values()})
+        return {"were given different checkpoints. Give all ranks the same folder.": names}
+
+    _, entries = together(check, device, files)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected an existing checkpoint")
-            dcp.save(entries, storage_writer=_Writer(Path(path).expanduser()))
+        dcp.load(dict(contents.state), storage_reader=dcp.FileSystemReader(_folder(path)))
     except dcp.CheckpointException as error:
-        raise FormatError(
-            f"Cannot write {path}: {_cause(error)}. Choose a folder that all ranks can write to."
-        ) from error
-
-
-def load(
-    path: PathLike, state: dict[str, torch.Tensor], held: Sequence[Held], optimizer: Any, together: Together
-) -> None:
-    reader = dcp.FileSystemReader(Path(path).expanduser())
-    entries = together(lambda: _blanks(path, reader, state, held, optimizer))
-    try:
-        dcp.load(entries, storage_reader=reader)
-    except dcp.CheckpointException as error:
-        raise FormatError(f"{path} is damaged: {_cause(error)}. Load an earlier checkpoint.") from error
-    if optimizer is None:
-        return
+        raise FormatError(f"{path} is damaged: {checkpoint_files.cause_of(error)}. Load an earlier one.") from error
     if _RANDOM in entries:
         torch.set_rng_state(entries[_RANDOM])
-    own = _by_parameter(entries)
+    together(lambda: _resume(contents, _by_parameter(entries)), device)
+
+
+def _folder(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"A checkpoint is a folder, and {path!r} is no path. Give one.")
+    return Path(path).expanduser()
+
+
+def _check_model(folder: Path, stored: Mapping[str, Any], contents: Contents) -> None:
+    remedy = "Load a checkpoint of this model."
+    for name, tensor in contents.state.items():
+        if getattr(stored.get(name), "size", None) != tensor.shape:
+            raise FormatError(f"{folder} has no {name} of shape {tuple(tensor.shape)}. {remedy}")
+    for name in stored:
+        if name not in contents.all_names and not name.startswith((_OPTIMIZER, _RANDOM)):
+            raise FormatError(f"{folder} has {name}, which the model lacks. {remedy}")
+
+
+def _optimizer_entries(folder: Path, index: dcp.Metadata, contents: Contents) -> dict[str, torch.Tensor]:
+    stored = _by_parameter(index.state_dict_metadata)
+    wanted = [_RANDOM] if contents.optimizer is not None and _RANDOM in index.state_dict_metadata else []
+    for name, _, _ in contents.optimized():
+        if _SETTINGS not in stored.get(name, ()):
+            raise FormatError(
+                f"{folder} has no optimizer state for {name}. Save with the optimizer, or load without it."
+            )
+        wanted += [f"{_OPTIMIZER}{name}/{key}" for key in stored[name]]
+    entries = dict(checkpoint_files.checked_tensors(folder, index, wanted))
+    for name, _, group in contents.optimized():
+        settings = _settings(entries[f"{_OPTIMIZER}{name}/{_SETTINGS}"])
+        if not _same_class(settings, contents.optimizer, group):
+            raise FormatError(
+                f"{folder} holds the state of {settings.get('class', 'another optimizer')}, not of "
+                f"{type(contents.optimizer).__name__}. Use the optimizer that was saved, or load without one."
+            )
+        if not set(settings.get("tensors", ())) <= stored[name].keys():
+            raise FormatError(f"{folder} is damaged: optimizer state of {name} is missing. Load an earlier one.")
+    return entries
+
+
+def _same_class(settings: Mapping[str, Any], optimizer: Any, group: Group) -> bool:
+    """Version 0.1.0 did not save the class. Its options tell: a scheduler or the user adds numbers, not switches."""
+    if "class" in settings:
+        return settings["class"] == type(optimizer).__name__
+    saved = settings["group"]
+    switches = {key for key, item in saved.items() if isinstance(item, bool)}
+    decay = "decoupled_weight_decay"  # all that tells AdamW from Adam
+    has_our_options = optimizer.defaults.keys() & group.keys() <= saved.keys()
+    return has_our_options and switches <= group.keys() and saved.get(decay) == group.get(decay)
+
+
+def _resume(contents: Contents, own: Mapping[str, dict[str, torch.Tensor]]) -> None:
+    if (optimizer := contents.optimizer) is None:
+        return
     resumed = optimizer.state_dict()
     sizes = [parameter.numel() for group in optimizer.param_groups for parameter in group["params"]]
     groups = [(number, group) for group in resumed["param_groups"] for number in group["params"] if sizes[number]]
     resumed["state"] = {}
-    for (name, _, _), (number, group) in zip(_optimized(optimizer, held), groups, strict=True):
-        plain = json.loads(bytes(own[name].pop(_SETTINGS).tolist()))
-        for key, item in plain["group"].items():
+    for (name, _, _), (number, group) in zip(contents.optimized(), groups, strict=True):
+        settings = _settings(own[name].pop(_SETTINGS))
+        for key, item in settings["group"].items():
             was = group.get(key)
             group[key] = (
                 tuple(item) if isinstance(was, tuple) else was.new_tensor(item) if torch.is_tensor(was) else item
             )
-        if own[name] or plain["state"]:
-            resumed["state"][number] = own[name] | plain["state"]
+        if own[name] or settings["state"]:
+            resumed["state"][number] = own[name] | settings["state"]
     optimizer.load_state_dict(resumed)
 
 
-def _blanks(
-    path: PathLike, reader: Any, state: dict[str, torch.Tensor], held: Sequence[Held], optimizer: Any
-) -> dict[str, torch.Tensor]:
-    """What to read into. Everything is checked first, so that a wrong checkpoint changes nothing."""
-    try:
-        metadata = reader.read_metadata()
-        stored = metadata.state_dict_metadata
-        for where in metadata.storage_data.values():
-            if (Path(reader.path) / where.relative_path).stat().st_size < where.offset + where.length:
-                raise EOFError(f"{where.relative_path} is cut short")
-    except Exception as error:
-        raise FormatError(f"{path} is no whole checkpoint ({error}). Give the folder that was saved to.") from error
-    for name, tensor in state.items():
-        if getattr(stored.get(name), "size", None) != tensor.shape:
-            raise FormatError(f"{path} has no {name} of shape {tuple(tensor.shape)}. Load a checkpoint of this model.")
-    wanted, own = [_RANDOM] * (optimizer is not None and _RANDOM in stored), _by_parameter(stored)
-    for name, _, _ in _optimized(optimizer, held):
-        if name not in own:
-            raise FormatError(f"{path} has no optimizer state for {name}. Save with the optimizer, or load without it.")
-        wanted += [f"{_OPTIMIZER}{name}/{key}" for key in own[name]]
-    return state | {key: torch.empty(stored[key].size, dtype=stored[key].properties.dtype) for key in wanted}
+def _settings(stored: torch.Tensor) -> dict[str, Any]:
+    return json.loads(bytes(stored.tolist()))
 
 
 def _by_parameter(entries: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -134,20 +171,3 @@ def _by_parameter(entries: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
             name, _, field = key.removeprefix(_OPTIMIZER).rpartition("/")
             found.setdefault(name, {})[field] = item
     return found
-
-
-def _optimized(optimizer: Any, held: Sequence[Held]) -> Iterator[tuple[str, torch.Tensor, dict[str, Any]]]:
-    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-        raise UsageError(f"optimizer must be a torch optimizer or None, not {optimizer!r}.")
-    names = {id(each.tensor): each.names[0] for each in held}
-    for group in optimizer.param_groups if optimizer is not None else ():
-        for parameter in group["params"]:
-            if not parameter.numel():
-                continue
-            if id(parameter) not in names:
-                raise UsageError("The optimizer has a parameter of another rank. Build it from pipe.parameters().")
-            yield names[id(parameter)], parameter, group
-
-
-def _cause(error: Any) -> str:
-    return str(next(iter(error.failures.values()))[0]).rstrip(".")

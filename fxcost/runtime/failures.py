@@ -3,6 +3,7 @@
 import linecache
 import pickle
 import traceback
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -59,7 +60,7 @@ def _origin(error: BaseException) -> str:
         graph = frame.f_locals.get("self")
         if isinstance(graph, fx.GraphModule) and frame.f_code is type(graph).forward.__code__:
             name = linecache.getline(frame.f_code.co_filename, line, frame.f_globals).partition("=")[0].strip()
-            meta = next((node.meta for node in graph.graph.nodes if node.name == name), {})
+            meta: dict[str, Any] = next((node.meta for node in graph.graph.nodes if node.name == name), {})
             path, kind = list(meta.get("nn_module_stack", {}).values() or [("", None)])[-1]
             source = sources.parse(meta.get("stack_trace"))
             module = f", by module {path!r} ({getattr(kind, '__name__', kind)})" if path else ""

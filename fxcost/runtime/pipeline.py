@@ -1,9 +1,10 @@
 """`Pipeline`: one rank's part of a plan, as something to train."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -18,10 +19,17 @@ from fxcost.records.limits import finite_number
 from fxcost.runtime import state as copies
 from fxcost.runtime.agreement import together
 from fxcost.runtime.failures import StageFailed, first_error
+from fxcost.runtime.gradients import InputGradients, LostGradients, StepGradients
 from fxcost.runtime.losses import loss_of
+from fxcost.runtime.masters import Masters
 from fxcost.runtime.program import Feed, Program, ThisProcess
 from fxcost.runtime.retracing import Retracer
+from fxcost.runtime.saving import SavingHook
 from fxcost.runtime.weights import materialise, seed_generators
+from fxcost.torch_compat import leaves
+
+if TYPE_CHECKING:
+    from fxcost.runtime.checkpoints import Contents
 
 MOST_PROGRAMS = 32  # shapes and modes whose traces are kept
 _SAMPLED = 256  # elements of each input that the ranks compare
@@ -58,6 +66,7 @@ class Pipeline:
             mesh.coordinates(dist.get_rank()), self._device, copies.group_along(mesh, "pipeline")
         )
         dist.all_reduce(torch.zeros(1, device=self._device), group=self._process.group)  # NCCL's first call needs all
+        SavingHook.remove_from(model)
         self._known = set(map(id, state.values()))
         self._held = copies.held_here(plan, state)
         seed = torch.tensor([_draw() if callable(weights) else 0], device=self._device)
@@ -65,26 +74,42 @@ class Pipeline:
         together(lambda: materialise(model, self._held, weights, self._device, int(seed)), self._device)
         copies.copy_from_leader(self._held)
         self._saved = set(model.state_dict() if isinstance(model, torch.nn.Module) else state)
+        self._masters = Masters(plan.has_master_weights)
+        self._masters.provide(self._held)
+        self._saving = SavingHook(model, state, self._held, self._masters)
+        if weights is not None:
+            self._saving.left_behind(frozen_too=True)
+        self._lost: LostGradients | None = None
+        self._raised = self._out_of_step = False
 
     def step(self, args: Any = (), kwargs: Mapping[str, Any] | None = None, *, target: Any = None) -> torch.Tensor:
         """Forward and backward over the whole batch. Adds its gradient to `.grad`, and returns its loss."""
-        program, feed = self._prepare(args, kwargs, target, backward=True)
-        trained = [each for each in self._held if id(each.tensor) in program.trained]
-        late = program.loss is not None and program.loss.late_count is not None
-        earlier = [each.tensor.grad for each in trained] if late else []
-        for each in trained:
-            # Every copy has the gradient of earlier steps. One keeps it, so that the sum counts it once.
-            if late or not each.leads:
-                each.tensor.grad = None
+        self._get_ready()
+        self._check_gradients()
+        given = InputGradients((args, kwargs, target), len(self._known))
+        args, kwargs, target = given.inputs
         with torch.enable_grad():
-            shares = self._run(program, feed)
-        copies.sum_grads(trained)
-        loss, count = self._total(program, shares)
-        for each, before in zip(trained, earlier, strict=False):
-            grad = each.tensor.grad
-            if grad is not None:
-                grad /= count
-            each.tensor.grad = grad if before is None else before if grad is None else before.add_(grad)
+            program, feed = self._prepare(args, kwargs, target, backward=True)
+        trained = [*(each for each in self._held if id(each.tensor) in program.trained), *given.held]
+        late = program.loss is not None and program.loss.late_count is not None
+        weights = self._masters.of(trained)
+        gradients = StepGradients(weights, trained, len(self._known) + len(given.held), late, self._device)
+        try:
+            with leaves.hooks_suspended(each.tensor for each in trained), self._masters.collecting(trained):
+                shares = self._run(program, feed, backward=True)
+            loss, count = self._total(program, shares)
+            gradients.complete(count)
+        except BaseException as error:
+            gradients.abandon()
+            if not gradients.reversible:
+                self._lost = LostGradients(weights)
+                error.add_note(LostGradients.NOTE)
+            raise
+        finally:
+            self._masters.follow_the_model()
+        self._saving.left_behind()
+        if given.held:
+            together(given.pass_on, self._device)
         return loss
 
     def evaluate(self, args: Any = (), kwargs: Mapping[str, Any] | None = None, *, target: Any = None) -> Any:
@@ -92,9 +117,9 @@ class Pipeline:
 
         Where there is no loss, it returns the model's output on the ranks of the last stage, and None elsewhere.
         """
+        self._get_ready()
         program, feed = self._prepare(args, kwargs, target, backward=False)
-        with torch.no_grad():
-            found = self._run(program, feed)
+        found = self._run(program, feed, backward=False)
         if program.loss is not None:
             return self._total(program, found)[0]
         plan = self._retracer.plan
@@ -112,7 +137,8 @@ class Pipeline:
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
         """Scale all ranks' gradients so that their joint 2-norm is at most `max_norm`. Returns the norm before."""
         limit = max_norm if max_norm == float("inf") else finite_number("max_norm", max_norm, zero=True)
-        grads = [(each.tensor.grad, each.leads) for each in self._held if each.tensor.grad is not None]
+        self._check_gradients()
+        grads = [(each.tensor.grad, each.leads) for each in self._weights() if each.tensor.grad is not None]
         total = torch.zeros((), dtype=torch.float64, device=self._device)
         by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
         for grad in (grad for grad, leads in grads if leads):
@@ -130,17 +156,21 @@ class Pipeline:
         """Write the folder `path`. If a rank dies meanwhile, the checkpoint that was there stays whole."""
         from fxcost.runtime import checkpoints
 
-        checkpoints.save(path, self.state_dict(), self._held, optimizer, self._draws, self._together)
+        checkpoints.save(path, self._contents(optimizer), self._draws, self._device)
 
     def load_checkpoint(self, path: PathLike, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Read a checkpoint of this model, saved under any plan."""
         from fxcost.runtime import checkpoints
 
-        checkpoints.load(path, self.state_dict(), self._held, optimizer, self._together)
+        checkpoints.load(path, self._contents(optimizer), self._device)
+        self._masters.refresh()
+        self._saving.left_behind(frozen_too=True)
 
     def named_parameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
-        """This rank's, under the model's own names. A tied one comes once."""
-        return ((each.names[0], each.tensor) for each in self._held if isinstance(each.tensor, torch.nn.Parameter))
+        """This rank's, under the model's own names. A tied one comes once. With master weights, those."""
+        self._masters.provide(self._held)
+        weights = self._weights()
+        return ((each.names[0], each.tensor) for each in weights if isinstance(each.tensor, torch.nn.Parameter))
 
     def parameters(self) -> Iterator[torch.nn.Parameter]:
         """On a rank that has none there is one without elements, since torch's optimizers refuse an empty list."""
@@ -148,10 +178,31 @@ class Pipeline:
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """This rank's entries of the model's state dict."""
-        return {name: each.tensor.detach() for each in self._held for name in each.names if name in self._saved}
+        return {name: each.tensor.detach() for each in self._weights() for name in each.names if name in self._saved}
 
-    def _together(self, work: Callable[[], Any]) -> Any:
-        return together(work, self._device)
+    def _weights(self) -> list[copies.Held]:
+        """What this rank holds, as the optimizer sees it."""
+        self._masters.follow_the_model()
+        return self._masters.of(self._held)
+
+    def _contents(self, optimizer: torch.optim.Optimizer | None) -> "Contents":
+        from fxcost.runtime.checkpoints import Contents
+
+        names = {id(each.tensor): each.names[0] for each in (*self._held, *self._weights())}
+        return Contents(self.state_dict(), self._saved, names, optimizer)
+
+    def _get_ready(self) -> None:
+        if self._out_of_step:
+            raise UsageError("An earlier step was cut off between its messages. Start the processes again.")
+        if self._raised and self._device.type == "cuda":
+            gc.collect()  # the error's traceback holds that step's activations in a cycle, and a GPU has no room
+        self._masters.refresh()
+
+    def _check_gradients(self) -> None:
+        if self._lost:
+            self._masters.follow_the_model()
+            together(self._lost.check_cleared, self._device)
+            self._lost = None
 
     def _prepare(self, args: Any, kwargs: Any, target: Any, backward: bool) -> tuple[Program, Feed]:
         facts: dict[str, Any] = {}
@@ -211,8 +262,13 @@ class Pipeline:
             backward,
         )
 
-    def _run(self, program: Program, feed: Feed) -> list[Any]:
+    def _run(self, program: Program, feed: Feed, backward: bool) -> list[Any]:
+        """If a stage raises, every rank raises its error, with the buffers as they were."""
+        changed = [each for each in self._held if id(each.tensor) in program.changed]
+        before = [each.tensor.detach().clone() for each in changed]
+        self._out_of_step = True
         with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(backward))
             stack.enter_context(torch.autocast(self._device.type, enabled=False))  # each op carries its own setting
             if program.random:
                 # Stages draw different amounts. With generators of their own, the ranks' global ones stay
@@ -225,9 +281,13 @@ class Pipeline:
                 found = program.run(feed)
             except StageFailed as caught:
                 failed = caught
-        if error := first_error(failed, self._device):
+        error = first_error(failed, self._device)
+        self._out_of_step, self._raised = False, error is not None
+        if error is not None:
+            for each, values in zip(changed, before, strict=True):
+                each.tensor.detach().copy_(values)
             raise error
-        copies.copy_from_leader(each for each in self._held if id(each.tensor) in program.changed)
+        copies.copy_from_leader(changed)
         return found
 
     def _total(self, program: Program, shares: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:

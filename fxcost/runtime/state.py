@@ -46,6 +46,7 @@ class Held(NamedTuple):
     names: list[str]
     holders: tuple[int, ...]  # global ranks: the replicas of each rank that has it
     group: dist.ProcessGroup | None
+    number: int  # the same on every rank
 
     @property
     def leads(self) -> bool:
@@ -63,12 +64,12 @@ def held_here(record: PlanRecord, state: Mapping[str, torch.Tensor]) -> list[Hel
     for name, tensor in state.items():
         names.setdefault(id(tensor), []).append(name)
     held = []
-    for own in names.values():
+    for number, own in enumerate(names.values()):
         homes = {rank for name in own for rank in ranks.get(name, ())} or {0}
         holders = record.mesh.holders(homes)
         group = group_of(holders) if len(holders) > 1 else None
         if dist.get_rank() in holders:
-            held.append(Held(state[own[0]], own, holders, group))
+            held.append(Held(state[own[0]], own, holders, group, number))
     return held
 
 
@@ -81,14 +82,8 @@ def copy_from_leader(held: Iterable[Held]) -> None:
                 each.tensor.detach().copy_(data)
 
 
-def sum_grads(trained: Iterable[Held]) -> None:
-    pending = []
-    for tensor, _, holders, group in trained:
-        if len(holders) > 1:
-            tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad.to_dense()
-            flat = tensor.grad.contiguous()
-            pending.append((dist.all_reduce(flat, group=group, async_op=True), tensor.grad, flat))
-    for work, grad, flat in pending:
-        work.wait()
-        if flat is not grad:
-            grad.copy_(flat)
+def added(total: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+    """The sum of two gradients in the dtype of the first, and in its place if that can hold it."""
+    if grad.is_sparse:
+        return total.add_(grad.to(total.dtype))
+    return total.to_dense().add_(grad)

@@ -1,0 +1,141 @@
+"""From what the micro-batches of one process leave in `.grad` to the gradient of the whole step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fxcost.errors import UsageError
+from fxcost.ir import trees
+from fxcost.runtime.agreement import together
+from fxcost.runtime.state import Held, added
+from fxcost.torch_compat import leaves
+
+
+class InputGradients:
+    """A leaf stands in for each input that needs a gradient, since no one rank computes all of that gradient."""
+
+    def __init__(self, inputs: Any, first_number: int) -> None:
+        flat = trees.flatten(inputs)
+        self._given = {id(tensor): tensor for tensor in flat.tensors if tensor.requires_grad}
+        own = {key: tensor.detach().requires_grad_() for key, tensor in self._given.items()}
+        self.inputs = trees.fill(flat.template, [own.get(id(t), t) for t in flat.tensors]) if own else inputs
+        everyone = tuple(range(dist.get_world_size()))
+        self.held = [Held(leaf, ["input"], everyone, None, at) for at, leaf in enumerate(own.values(), first_number)]
+
+    def pass_on(self) -> None:
+        """Into the inputs themselves, and whatever the caller computed them from."""
+        pairs = zip(self._given.values(), (each.tensor.grad for each in self.held), strict=True)
+        if reached := [(tensor, grad) for tensor, grad in pairs if grad is not None]:
+            torch.autograd.backward(*zip(*reached, strict=True))
+
+
+class StepGradients:
+    """Every rank makes one before a step, and then calls `complete` or `abandon`.
+
+    Micro-batches add to `.grad` directly. The gradient of earlier steps is set aside only where this step's is needed
+    alone, to show it to a hook or to divide it, since that takes memory.
+    """
+
+    def __init__(
+        self, trained: Sequence[Held], copies: Sequence[Held], count: int, divided: bool, device: torch.device
+    ) -> None:
+        """`copies` are the same parameters as the model has them. `count` is the number of tensors on all ranks."""
+        self._trained, self._count, self._device = trained, count, device
+        pairs = zip(trained, copies, strict=True)
+        self._owners = {each.number: list(dict.fromkeys((copy.tensor, each.tensor))) for each, copy in pairs}
+        shown, watched, filled = self._anywhere(
+            lambda each: any(map(leaves.gradient_hooks, self._owners[each.number])),
+            lambda each: any(map(leaves.post_accumulate_hooks, self._owners[each.number])),
+            lambda each: each.tensor.grad is not None,
+        )
+        self._hooked, self._adds = bool(shown or watched), bool(filled)
+        self._earlier = {each.number: each.tensor.grad for each in trained if divided or each.number in shown}
+        self.reversible = divided or filled <= shown
+        for each in trained:
+            # Every copy has the gradient of earlier steps. One keeps it, so that the sum counts it once.
+            if each.number in self._earlier or not each.leads:
+                each.tensor.grad = None
+        self._divided = divided
+
+    def complete(self, divisor: torch.Tensor) -> None:
+        """Sum over the copies of each tensor, and call its hooks."""
+        self._sum()
+        if self._divided:
+            for grad in (each.tensor.grad for each in self._trained if each.tensor.grad is not None):
+                grad /= divisor.to(grad.device)
+        if self._hooked:
+            self.reversible = not self._adds
+            together(self._accumulate, self._device)
+        else:
+            self._accumulate()
+
+    def abandon(self) -> None:
+        """Put back the gradients from before the step where that is `reversible`, and otherwise zeros."""
+        for each in self._trained:
+            tensor = each.tensor
+            if self.reversible:
+                tensor.grad = self._earlier.get(each.number)
+            else:
+                tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad.zero_()
+
+    def _accumulate(self) -> None:
+        for each in reversed(self._trained):
+            tensor, owners, earlier = each.tensor, self._owners[each.number], self._earlier.get(each.number)
+            if (grad := tensor.grad) is None:
+                tensor.grad = earlier
+                continue
+            with torch.no_grad():
+                for hook in (hook for owner in owners for hook in leaves.gradient_hooks(owner)):
+                    grad = grad if (changed := hook(grad)) is None else changed
+                tensor.grad = grad if earlier is None else added(earlier, grad)
+                for after in (hook for owner in owners for hook in leaves.post_accumulate_hooks(owner)):
+                    after(tensor)
+
+    def _sum(self) -> None:
+        """A gradient that is sparse wherever there is one stays so."""
+        dense, sparse = self._anywhere(
+            lambda each: each.tensor.grad is not None and not each.tensor.grad.is_sparse,
+            lambda each: each.tensor.grad is not None and each.tensor.grad.is_sparse,
+        )
+        pending = []
+        for each in (each for each in self._trained if len(each.holders) > 1):
+            tensor, grad = each.tensor, each.tensor.grad
+            if each.number in dense:
+                tensor.grad = grad = torch.zeros_like(tensor) if grad is None else grad.to_dense()
+                flat = grad.to(self._device).contiguous()
+                pending.append((dist.all_reduce(flat, group=each.group, async_op=True), grad, flat))
+            elif each.number in sparse:
+                parts: list[Any] = [None] * len(each.holders)  # NCCL cannot sum sparse tensors
+                dist.all_gather_object(parts, None if grad is None else grad.coalesce().cpu(), each.group)
+                first, *others = (part for part in parts if part is not None)
+                tensor.grad = sum(others, first).to(tensor.device)
+        for work, grad, flat in pending:
+            work.wait()
+            if flat is not grad:
+                grad.copy_(flat)
+
+    def _anywhere(self, *tests: Callable[[Held], bool]) -> list[set[int]]:
+        """For each test, the numbers of the tensors that pass it on any rank."""
+        passed = torch.zeros(len(tests), self._count, dtype=torch.int32)
+        for row, test in zip(passed.numpy(), tests, strict=True):
+            row[[each.number for each in self._trained if test(each)]] = 1
+        passed = passed.to(self._device)
+        dist.all_reduce(passed)
+        return [set(row.nonzero()[0].tolist()) for row in passed.cpu().numpy()]
+
+
+class LostGradients:
+    """The zeros that stand where a failed step had added to the gradients of earlier ones."""
+
+    NOTE = "The gradients of earlier steps were lost with this step's. Call zero_grad(), and add them up again."
+
+    def __init__(self, held: Sequence[Held]) -> None:
+        tensors = (each.tensor for each in held)
+        self._zeros = [(each, each.grad, leaves.version(each.grad)) for each in tensors if each.grad is not None]
+
+    def check_cleared(self) -> None:
+        untouched = [tensor.grad is grad and leaves.version(grad) == version for tensor, grad, version in self._zeros]
+        if untouched and all(untouched):
+            raise UsageError(f"The last step raised. {self.NOTE}")

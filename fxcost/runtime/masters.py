@@ -1,0 +1,113 @@
+"""Master weights: an fp32 twin for each 16-bit parameter that trains.
+
+The optimizer steps on the twin. The model's own parameter is the copy that stages compute on, and each micro-batch's
+gradient leaves it at once, to be added up in fp32.
+"""
+
+import contextlib
+import functools
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from fxcost.errors import FxcostWarning
+from fxcost.runtime.state import Held, added
+from fxcost.torch_compat import leaves
+
+
+class _Pair:
+    def __init__(self, copy: torch.Tensor) -> None:
+        self.copy, self.master = copy, torch.nn.Parameter(copy.detach().float())
+        self._version, self._trains = leaves.version(copy), True
+        self._shared: torch.Tensor | None = None
+
+    def follow_the_model(self) -> None:
+        """Take over what was done to the model's parameter, as by `load_state_dict`, `zero_grad` or freezing it."""
+        copy, master = self.copy, self.master
+        if leaves.version(copy) != self._version:
+            with torch.no_grad():
+                master.copy_(torch.where(master.to(copy.dtype) == copy, master, copy))
+            self._version = leaves.version(copy)
+        if master.grad is self._shared and copy.grad is not self._shared:
+            master.grad = None if copy.grad is None else copy.grad.float()
+        self._trains = master.requires_grad if master.requires_grad != self._trains else copy.requires_grad
+        master.requires_grad = copy.requires_grad = self._trains
+        self.share(master.grad)
+
+    def refresh(self) -> None:
+        with torch.no_grad():
+            self.copy.copy_(self.master)
+        self._version = leaves.version(self.copy)
+
+    def share(self, grad: torch.Tensor | None) -> None:
+        """The model's parameter shows the master's gradient, so that reading or clearing either is the same."""
+        self.copy.grad = None
+        self.copy.grad_dtype = self.copy.dtype if grad is None else None
+        self.copy.grad = self._shared = grad
+
+    def collect(self, copy: torch.Tensor) -> None:
+        if (grad := copy.grad) is not None:
+            copy.grad = None
+            self.master.grad = grad.float() if self.master.grad is None else added(self.master.grad, grad)
+
+
+class Masters:
+    """Of one process. Where the plan has no master weights, each parameter stands for itself."""
+
+    def __init__(self, wanted: bool) -> None:
+        self._wanted = wanted
+        self._pairs: dict[int, _Pair] = {}
+        if wanted:
+            handle = register_optimizer_step_pre_hook(functools.partial(_before_optimizer, weakref.ref(self)))
+            weakref.finalize(self, handle.remove)
+
+    def provide(self, held: Iterable[Held]) -> None:
+        """Make those that are missing. A frozen parameter needs none."""
+        for tensor in (each.tensor for each in held if self._lacks(each.tensor)):
+            self._pairs[id(tensor)] = _Pair(tensor)
+
+    def of(self, held: Iterable[Held]) -> list[Held]:
+        """`held`, with the masters in place of their copies."""
+        return [
+            each._replace(tensor=pair.master) if (pair := self._pairs.get(id(each.tensor))) else each for each in held
+        ]
+
+    def follow_the_model(self) -> None:
+        for pair in self._pairs.values():
+            pair.follow_the_model()
+
+    def refresh(self) -> None:
+        """Round the masters into the model's parameters."""
+        for pair in self._pairs.values():
+            pair.follow_the_model()
+            pair.refresh()
+
+    @contextlib.contextmanager
+    def collecting(self, trained: Iterable[Held]) -> Iterator[None]:
+        """Meanwhile, the gradients that autograd gives the copies go to the masters."""
+        if name := next((each.names[0] for each in trained if self._lacks(each.tensor)), None):
+            message = f"{name} was unfrozen and trains in 16 bits. Build the optimizer from pipe.parameters() again."
+            warnings.warn(message, FxcostWarning, stacklevel=2)
+        with contextlib.ExitStack() as stack:
+            for pair in self._pairs.values():
+                pair.share(None)
+                if pair.copy.requires_grad:
+                    stack.callback(pair.copy.register_post_accumulate_grad_hook(pair.collect).remove)
+            yield
+
+    def _lacks(self, tensor: torch.Tensor) -> bool:
+        narrow = tensor.dtype in (torch.float16, torch.bfloat16)
+        return self._wanted and narrow and tensor.requires_grad and id(tensor) not in self._pairs
+
+
+def _before_optimizer(reference: "weakref.ref[Masters]", optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """An optimizer that was built from the model's own parameters still trains them, in their own dtype."""
+    pairs = masters._pairs if (masters := reference()) else {}
+    for pair in (pairs.get(id(parameter)) for group in optimizer.param_groups for parameter in group["params"]):
+        if pair and pair.copy.grad is not None and pair.copy.grad.dtype != pair.copy.dtype:
+            message = "This optimizer steps on 16-bit copies, not the master weights. Build it from pipe.parameters()."
+            warnings.warn(message, FxcostWarning, stacklevel=2)
+            pair.copy.grad = pair.copy.grad.to(pair.copy.dtype)

@@ -1,0 +1,57 @@
+"""What happens when someone saves the model that a pipeline was given, of which each rank trains only a part."""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fxcost.errors import FxcostWarning
+from fxcost.runtime.masters import Masters
+from fxcost.runtime.state import Held
+from fxcost.torch_compat import leaves
+
+_hooks: "weakref.WeakKeyDictionary[torch.nn.Module, SavingHook]" = weakref.WeakKeyDictionary()
+
+
+class SavingHook:
+    """Before the model is saved, it brings the 16-bit copies up to date and warns of what other ranks have trained."""
+
+    def __init__(self, model: Any, state: Mapping[str, torch.Tensor], held: Sequence[Held], masters: Masters) -> None:
+        own = {id(each.tensor) for each in held}
+        # A tensor on the meta device has no values to be mistaken for trained ones.
+        self._others = {name: tensor for name, tensor in state.items() if id(tensor) not in own and not tensor.is_meta}
+        self._masters = masters
+        self._versions: dict[str, int] = {}
+        if isinstance(model, torch.nn.Module):
+            self._handle = torch.nn.Module.register_state_dict_pre_hook(model, self)  # a script module hides it
+            _hooks[model] = self
+
+    @staticmethod
+    def remove_from(model: Any) -> None:
+        """That of an earlier pipeline."""
+        if isinstance(model, torch.nn.Module) and (hook := _hooks.pop(model, None)):
+            hook._masters.refresh()
+            hook._handle.remove()
+
+    def left_behind(self, frozen_too: bool = False) -> None:
+        """Other ranks are changing the tensors that they hold. Those here are stale until something writes to them."""
+        stale = {name: tensor for name, tensor in self._others.items() if frozen_too or tensor.requires_grad}
+        self._versions |= {name: leaves.version(tensor) for name, tensor in stale.items()}
+
+    def __call__(self, *_: object) -> None:
+        self._masters.refresh()
+        if stale := [name for name, version in self._versions.items() if leaves.version(self._others[name]) == version]:
+            warnings.warn(
+                f"This is not the trained model: {len(stale)} of its tensors, such as {stale[0]}, are trained on other "
+                "ranks and have their old values here. Save with pipe.save_checkpoint, on every rank.",
+                FxcostWarning,
+                stacklevel=3,
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickling or copying the whole model saves it too. In the hook's place goes a builtin that does nothing."""
+        self()
+        return functools.partial, (slice,)

@@ -1,0 +1,101 @@
+"""Mixed precision: 16-bit stages, with fp32 weights and fp32 sums of gradients."""
+
+import copy
+import json
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import fxcost
+from fxcost.errors import FxcostWarning
+from tests.runtime.ranks import make_plan, on_ranks
+
+MIXED = fxcost.Optimizer("adamw", master_weights=True)
+
+
+def loss_fn(output, target):
+    return nn.functional.mse_loss(output.float(), target)
+
+
+def case(samples):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).bfloat16()
+    model[4].weight = model[0].weight
+    return model, (torch.randn(samples, 8) + 1).bfloat16(), torch.randn(samples, 8) + 2
+
+
+def error_of(pipe, reference):
+    pairs = [(p.grad, reference.get_parameter(name).grad) for name, p in pipe.named_parameters()]
+    ours, theirs = (torch.cat([grad.flatten() for grad in grads]) for grads in zip(*pairs, strict=True))
+    return float((ours - theirs).norm() / theirs.norm())
+
+
+def _many_micro_batches(folder):
+    model, x, y = case(256)
+    reference = copy.deepcopy(model).float()
+    loss_fn(reference(x.float()), y).backward()
+    options = {"loss_fn": loss_fn, "target": y, "microbatches": 256, "schedule": "zb-h1", "split": ["2"]}
+    narrow = make_plan(model, x, **options).pipeline(copy.deepcopy(model))
+    narrow.step(x, target=y)
+
+    path = folder / f"{dist.get_rank()}.json"
+    make_plan(model, x, **options, optimizer=MIXED).save(path)
+    released = json.loads(path.read_text())
+    released.pop("master_weights")
+    path.write_text(json.dumps(released))
+    pipe = fxcost.load(path).pipeline(model, loss_fn=loss_fn)
+    pipe.step(x, target=y)
+    assert error_of(pipe, reference) < min(0.01, error_of(narrow, reference) / 3)
+    norm = nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
+    torch.testing.assert_close(pipe.clip_grad_norm_(0.1), norm, rtol=0.01, atol=0)
+    assert error_of(pipe, reference) < 0.01
+    before = copy.deepcopy(pipe.state_dict())
+    torch.optim.AdamW(pipe.parameters(), 2e-5).step()
+    assert all(now.dtype == torch.float32 and (now != before[name]).all() for name, now in pipe.state_dict().items())
+
+
+def test_many_micro_batches_add_up_in_fp32_and_every_weight_moves(tmp_path):
+    on_ranks(2, _many_micro_batches, tmp_path)
+
+
+def _training(folder, replicas):
+    model, x, y = case(8)
+    narrow, wide, fresh = copy.deepcopy(model), copy.deepcopy(model).float(), copy.deepcopy(model)
+    options = {"loss_fn": loss_fn, "target": y, "microbatches": 2 // replicas, "data_parallel": replicas}
+    plan = make_plan(model, x, **options, schedule="1f1b", optimizer=MIXED)
+    pipe = plan.pipeline(model)
+    optimizer, plain = torch.optim.SGD(pipe.parameters(), 0.01), torch.optim.SGD(wide.parameters(), 0.01)
+    for step in range(6):
+        narrow.load_state_dict(wide.state_dict())
+        for half in (slice(4), slice(4, 8)):
+            grads = torch.autograd.grad(loss_fn(narrow(x[half]), y[half]) / 2, list(narrow.parameters()))
+            for parameter, grad in zip(wide.parameters(), grads, strict=True):
+                parameter.grad = grad.float() + (0 if parameter.grad is None else parameter.grad)
+        pipe.step(x, target=y)
+        assert error_of(pipe, wide) < 5e-3
+        optimizer.step()
+        plain.step()
+        plain.zero_grad()
+        (model if step % 2 else optimizer).zero_grad(set_to_none=step < 4)
+    for name, tensor in pipe.state_dict().items():
+        torch.testing.assert_close(tensor, wide.state_dict()[name], rtol=0, atol=2e-4)
+        assert torch.equal(model.state_dict()[name], tensor.bfloat16())
+
+    pipe.save_checkpoint(folder, optimizer)
+    resumed = plan.pipeline(copy.deepcopy(fresh))
+    resumed.load_checkpoint(folder, torch.optim.SGD(resumed.parameters()))
+    torch.testing.assert_close(resumed.state_dict(), pipe.state_dict(), rtol=0, atol=0)
+    assert resumed.evaluate(x, target=y) == pipe.evaluate(x, target=y)
+
+    model.load_state_dict(fresh.state_dict())
+    first = pipe.step(x, target=y)
+    torch.testing.assert_close(first, loss_fn(fresh(x), y))
+    with pytest.warns(FxcostWarning, match="16-bit copies"):
+        torch.optim.AdamW(model.parameters(), 0.02).step()
+    assert pipe.evaluate(x, target=y) < first
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_training_follows_a_hand_written_loop_and_resumes_exactly(tmp_path, replicas):
+    on_ranks(2, _training, tmp_path, replicas)
