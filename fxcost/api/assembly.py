@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fxcost.costs.counts.counting import unknown_ops
-from fxcost.costs.memory.optimizers import optimizer_cost
+from fxcost.costs.memory.optimizers import as_stepped, optimizer_cost
 from fxcost.costs.time.op_time import optimizer_time
 from fxcost.errors import PassOrderError
 from fxcost.hardware.device import Device
@@ -126,7 +126,7 @@ def _modules(tape: Tape, ops: Sequence[OpRecord], estimate: MemoryEstimate) -> l
         memory = Memory(
             params=sum(value.storage.nbytes for value in params),
             buffers=sum(value.storage.nbytes for value in held if value.storage.kind != "param"),
-            grads=sum(spec.nbytes for spec in learning),
+            grads=sum(as_stepped(estimate.optimizer, spec).nbytes for spec in learning),
             optimizer=sum(update.get(spec, 0) for spec in learning),
             saved=sum(each.saved for each in figures),
             peak=max((max(each.forward_peak, each.backward_peak) for each in figures), default=0),

@@ -9,6 +9,7 @@ from torch import fx
 
 from fxcost.api.assembly import device_summary, report_record
 from fxcost.capture.inputs import Inputs
+from fxcost.costs.memory.optimizers import as_stepped, summing_warnings
 from fxcost.ir import annotations, graph_ops
 from fxcost.passes.count_flops import forward_counts
 from fxcost.planner.fitting import Layout
@@ -47,6 +48,8 @@ def plan_record(
             *notes,
             f"The ranks mix CPUs and GPUs. Memory follows the kernels of {devices[0].name} on all of them.",
         ]
+    trained = costed.homes.trained([(0, len(costed.flow.ops))])
+    notes = [*notes, *summing_warnings(costed.optimizer, trained, events.microbatches)]
     return PlanRecord(
         report=report,
         schedule=events.name,
@@ -54,6 +57,7 @@ def plan_record(
         microbatch_size=example.size,
         data_parallel=replicas,
         per_machine=devices[0].per_machine,
+        master_weights=costed.optimizer is not None and costed.optimizer.master_weights,
         stages=stages,
         ranks=ranks,
         step_time=step_time,
@@ -112,7 +116,7 @@ def _ranks(layout: Layout, costed: CostedOps, devices: Sequence[tuple[DeviceSumm
         memory = Memory(
             params=sum(value.storage.nbytes for value in state if value.storage.kind == "param"),
             buffers=sum(value.storage.nbytes for value in state if value.storage.kind != "param"),
-            grads=sum(spec.nbytes for spec in trained),
+            grads=sum(as_stepped(costed.optimizer, spec).nbytes for spec in trained),
             optimizer=sum(costed.update(trained).state),
             saved=int(((moments[..., HELD] + moments[..., FORWARD]) @ [layout.sizes[s].held for s in stages]).max()),
             peak=layout.peaks[rank],

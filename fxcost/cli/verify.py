@@ -7,7 +7,6 @@ import tempfile
 from typing import Any
 
 from fxcost.cli import options, plan
-from fxcost.errors import UsageError
 from fxcost.records.limits import whole_number
 from fxcost.records.units import format_bytes, format_seconds
 
@@ -27,8 +26,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     grid, steps = plan.grid_of(args.ranks, None, args.data_parallel), whole_number("--steps", args.steps)
     processes = whole_number("The number of local processes", grid[0][0] * grid[0][1], MOST_PROCESSES)
-    if args.master_weights:
-        raise UsageError("verify steps torch's own optimizers, which keep no master weights. Leave that flag out.")
 
     import torch
 

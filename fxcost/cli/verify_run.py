@@ -85,8 +85,7 @@ def one_rank(args: argparse.Namespace, folder: str, steps: int) -> RankFigures:
     optimizer = _optimizer(args.optimizer, list(own.values()))
 
     def step() -> float:
-        for parameter in own.values():
-            parameter.grad = None
+        work.model.zero_grad()
         dist.barrier()
         start = time.perf_counter()
         pipe.step(work.args, work.kwargs)
@@ -97,10 +96,10 @@ def one_rank(args: argparse.Namespace, folder: str, steps: int) -> RankFigures:
         return time.perf_counter() - start
 
     seconds = statistics.median([step() for _ in range(steps + 1)][1:])
-    state = [*own.values(), *pipe.state_dict().values(), *trees.flatten((work.args, work.kwargs)).tensors]
+    copies = [parameter for name, parameter in work.model.named_parameters() if name in own]
+    state = [*own.values(), *copies, *pipe.state_dict().values(), *trees.flatten((work.args, work.kwargs)).tensors]
     state += trees.flatten(list(optimizer.state.values())).tensors if optimizer else []
-    for parameter in own.values():
-        parameter.grad = None
+    work.model.zero_grad()
     return RankFigures(seconds, peak_of(step, state, device), difference, 1e-1 if narrow else 1e-3)
 
 

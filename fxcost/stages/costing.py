@@ -10,7 +10,7 @@ import torch
 
 from fxcost.costs.counts.backward import seeds_of
 from fxcost.costs.counts.work import Work
-from fxcost.costs.memory.optimizers import Optimizer, OptimizerCost, optimizer_cost
+from fxcost.costs.memory.optimizers import Optimizer, OptimizerCost, as_stepped, optimizer_cost
 from fxcost.costs.time.op_time import op_time, optimizer_time
 from fxcost.errors import UsageError
 from fxcost.hardware.device import Device
@@ -53,7 +53,7 @@ class CostedOps:
         self._deferred = {s: pair for s in flow.ops if (pair := deferrable(s)) and s.outputs[0] in flow.last_grad}
         by_step = self._step_costs(times)
         self.outline = Outline(flow, by_step.time[0, [step.index for step in flow.ops]])
-        self.chain = self._chain(by_step, StageSimulator(flow, self._deferred, whole))
+        self.chain = self._chain(by_step, StageSimulator(flow, self._deferred, whole, optimizer))
 
     @property
     def input_bytes(self) -> int:
@@ -131,9 +131,10 @@ class CostedOps:
         if not trained:
             return costs
         one, sample = self.update([spec]), self.update([spec] * _TENSORS_A_SAMPLE)
-        add = OpCall(torch.ops.aten.add_.Tensor, (spec, spec), (), (spec,))
+        summed = as_stepped(self.optimizer, spec)
+        add = OpCall(torch.ops.aten.add_.Tensor, (summed, spec), (), (summed,))
         costs.state += sum(one.state)
-        costs.grads, costs.scratch = spec.nbytes, sample.temporary / _TENSORS_A_SAMPLE
+        costs.grads, costs.scratch = summed.nbytes, sample.temporary / _TENSORS_A_SAMPLE
         for at, device in enumerate(self.devices):
             if one.kernels:
                 costs.optimizer[at] = optimizer_time(sample.traffic, sample.kernels, device) / _TENSORS_A_SAMPLE

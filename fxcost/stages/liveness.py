@@ -6,6 +6,7 @@ from typing import NamedTuple
 from fxcost.costs.counts.backward import BackwardStep, Replay
 from fxcost.costs.memory.ledger import ACTIVATIONS, BUFFERS, PARAMS, Live
 from fxcost.costs.memory.liveness import Liveness
+from fxcost.costs.memory.optimizers import Optimizer, as_stepped
 from fxcost.ir.effects import FREED
 from fxcost.ir.specs import TensorSpec
 from fxcost.ir.tape import Regions, Step, Tape, Value
@@ -21,6 +22,7 @@ class StageLiveness(Liveness):
 
     `deferred` gives the input and the weight of each step whose weight gradient is put off.
     `packed` are the outputs with gaps in their memory, of which the stage sends and holds a dense copy.
+    `optimizer` only decides the dtype in which gradients are added up.
     """
 
     def __init__(
@@ -35,9 +37,13 @@ class StageLiveness(Liveness):
         regions: Regions,
         deferred: Mapping[Step, tuple[Value, Value]],
         packed: Sequence[Value],
+        optimizer: Optimizer | None,
     ) -> None:
         super().__init__(tape, steps, [*inputs, *received], outputs, seeds, regions=regions)
         self._deferred = deferred
+        self._summed = {value: as_stepped(optimizer, value.spec).nbytes for value in self.trained}
+        self._widened = 0  # what the fp32 sums so far take beyond the 16-bit gradients that the ledger has for them
+        self._first = 0
         arrived = {value.storage for value in received if value.storage.kind == "activation"}
         self._base = self.ledger.total - sum(self._live[storage].size for storage in arrived)
         # Aliases arrive as separate copies.
@@ -68,21 +74,23 @@ class StageLiveness(Liveness):
         self._later = self.held + sum(value.spec.nbytes for value in self._seeds)
         self.backward()
         first = max((figures.backward_peak - self._base for figures in self.by_step.values()), default=0)
-        self.backward_peaks = Peaks(max(first, self._later), self._later)
-        self.grads = sum(value.spec.nbytes for value in self.trained)
-        self.late_grads = sum(value.spec.nbytes for value in self.trained if value in self._late)
+        self.backward_peaks = Peaks(max(first, self._first, self._later), self._later)
+        self.grads = sum(self._summed.values())
+        self.late_grads = sum(self._summed[value] for value in self.trained if value in self._late)
 
     def backward_step(self, action: BackwardStep) -> None:
-        step, grads = action.step, self._grads
+        step, grads, widened = action.step, self._grads, self._widened
         if step in self._deferred:
             action = self._without_weight_gradient(action)
         super().backward_step(action)
+        self._first = max(self._first, self.by_step[step].backward_peak - self._base + widened)
         peak = self.by_step[step].backward_peak - self._base - grads
         self.working[step], self._later = max(self.working[step], peak), max(self._later, peak)
 
     def _replay(self, replay: Replay) -> None:
         super()._replay(replay)
         peak = max((self.by_step[step].backward_peak for step in replay.steps), default=0)
+        self._first = max(self._first, peak - self._base + self._widened)
         self._later = max(self._later, peak - self._base - self._grads)
 
     def accumulate(self, leaf: Value, grad: Live, spec: TensorSpec) -> None:
@@ -90,6 +98,9 @@ class StageLiveness(Liveness):
             return self.ledger.release(grad)
         self._grads += leaf.spec.nbytes * (leaf.storage.kind == "param")
         super().accumulate(leaf, grad, spec)
+        if (summed := self._summed.get(leaf, 0)) > leaf.spec.nbytes:
+            self._first = max(self._first, self.ledger.total - self._base + self._widened + summed)
+            self._widened += summed - leaf.spec.nbytes
 
     def _without_weight_gradient(self, action: BackwardStep) -> BackwardStep:
         step, effect = action.step, action.effect
@@ -124,9 +135,13 @@ class StageLiveness(Liveness):
         for at, (weight, product, lives) in enumerate(self._put_off):
             first, later = max(first, alive + product + grads), max(later, alive + product)
             alive -= sum(live.size for live in set(lives) if last.get(live) == at)
-            grads += weight.spec.nbytes * (weight in fresh)
+            summed = self._summed.get(weight, weight.spec.nbytes)
+            if weight in fresh:
+                grads += summed
             fresh.discard(weight)
-            first = max(first, alive + weight.spec.nbytes + grads)
+            # autograd copies the product for a weight with no gradient yet, as one with a master always is.
+            passing = 2 * weight.spec.nbytes if summed > weight.spec.nbytes else weight.spec.nbytes
+            first, later = max(first, alive + passing + grads), max(later, alive + passing)
         return waiting, Peaks(first, later)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
+from fxcost.costs.memory.optimizers import Optimizer
 from fxcost.ir.tape import Step, Storage, Value
 from fxcost.planner.chain import Activation, Regions
 from fxcost.planner.occupancy import StageMemory
@@ -18,8 +19,8 @@ Deferred = Mapping[Step, tuple[Value, Value]]  # the input and the weight of eac
 class StageSimulator:
     """With `whole`, the one stage is the entire graph, which runs every step and owns none of its inputs."""
 
-    def __init__(self, flow: Dataflow, deferred: Deferred, whole: bool) -> None:
-        self._flow, self._deferred, self._whole = flow, deferred, whole
+    def __init__(self, flow: Dataflow, deferred: Deferred, whole: bool, optimizer: Optimizer | None) -> None:
+        self._flow, self._deferred, self._whole, self._optimizer = flow, deferred, whole, optimizer
         self._measured: dict[Hashable, StageMemory] = {}
 
     def working(self) -> np.ndarray:
@@ -52,6 +53,7 @@ class StageSimulator:
             seeds=[value for value, grad in contents.sent if grad],
             regions=regions_of(flow, contents.steps, regions),
             deferred=deferred,
+            optimizer=self._optimizer,
             packed=[v for v in sent if v.producer in steps and not v.spec.dense and v not in flow.results],
         )
 

@@ -118,10 +118,11 @@ def test_a_norm_with_fp32_weights_keeps_a_16_bit_input_in_16_bits(norm):
     assert_matches(model, (torch.randn(2, 1, 1000),), autocast=torch.bfloat16)
 
 
-def test_master_weights_make_sixteen_bytes_a_parameter():
+def test_master_weights_make_eighteen_bytes_a_parameter():
+    """2 for the copy, and 4 each for the master, its gradient and Adam's two moments."""
     optimizer = fxcost.Optimizer("adamw", master_weights=True)
     found = memory(linear().bfloat16(), torch.randn(1, 256).bfloat16(), device="h100", optimizer=optimizer)
-    assert found.params + found.grads + found.optimizer == 16 * 256 * 256
+    assert found.params + found.grads + found.optimizer == 18 * 256 * 256
 
 
 @pytest.mark.parametrize("cls", [nn.LSTM, nn.GRU, nn.RNN])

@@ -99,3 +99,14 @@ def _training(folder, replicas):
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_training_follows_a_hand_written_loop_and_resumes_exactly(tmp_path, replicas):
     on_ranks(2, _training, tmp_path, replicas)
+
+
+def test_a_plan_says_what_many_sixteen_bit_sums_lose():
+    model, x, y = case(64)
+    options = {"loss_fn": loss_fn, "target": y, "ranks": 2, "schedule": "1f1b"}
+    with pytest.warns(FxcostWarning, match="64 micro-batches are added up in bf16.*about 2 of their 8.*master_weights"):
+        narrow = make_plan(model, x, **options, microbatches=64)
+    mixed = make_plan(model, x, **options, microbatches=64, optimizer=MIXED)
+    assert not mixed._record.warnings and not make_plan(model, x, **options, microbatches=8)._record.warnings
+    assert not make_plan(model.float(), x.float(), **options, microbatches=64)._record.warnings
+    assert mixed.step_time > narrow.step_time

@@ -5,20 +5,26 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import fxcost
 from fxcost.records.plan import SCHEDULES
 from tests.oracle import Storages, tensors_in
 from tests.runtime.ranks import example, make_plan, on_ranks
+
+MIXED = fxcost.Optimizer("adamw", master_weights=True)
 
 
 def real_peak(plan, model, args, kwargs, target, optimizer):
     pipe = plan.pipeline(model)
     parameters = list(pipe.parameters())
+    copies = [model.get_parameter(name) for name, _ in pipe.named_parameters()]
     adamw = torch.optim.AdamW(parameters) if optimizer else None
     for _ in range(2):  # the first step traces, and makes the optimizer's state
         model.zero_grad()
         with Storages() as storages:
             state = tensors_in(adamw and list(adamw.state.values()))
-            storages.add([*parameters, *pipe.state_dict().values(), *state, *tensors_in((args, kwargs, target))])
+            storages.add(
+                [*parameters, *copies, *pipe.state_dict().values(), *state, *tensors_in((args, kwargs, target))]
+            )
             pipe.step(args, kwargs, target=target)
             if adamw:
                 adamw.step()
@@ -30,6 +36,8 @@ def _errors(cases):
     for name, schedule, options in cases:
         model, args, kwargs, loss = example(name, 16)
         options = {"device": "cpu", "schedule": schedule, "microbatches": 4, "optimizer": None} | options
+        if options["optimizer"] is MIXED:
+            model.bfloat16()
         plan = make_plan(model, args, kwargs, **loss, **options)
         real = real_peak(plan, model, args, kwargs, loss.get("target"), options["optimizer"])
         errors[name, schedule, str(options)] = plan.peak_memory[dist.get_rank()] / real - 1
@@ -47,6 +55,8 @@ def test_real_peaks_are_within_five_percent():
         ("unet", "gpipe", {"recompute": "full"}),
         ("vit", "zbv", {}),
         ("llama", "interleaved", {"autocast": "bf16"}),
+        ("llama", "zb-h1", {"optimizer": MIXED}),
+        ("gpt2", "1f1b", {"optimizer": MIXED}),
     ]
     check(2, cases)
 
@@ -56,6 +66,32 @@ def test_real_peaks_are_within_five_percent():
 def test_sweep(name):
     extras = [{}, {"recompute": "full"}, {"optimizer": "adamw"}]
     check(3, [(name, schedule, extras[(at + len(name)) % 3]) for at, schedule in enumerate(SCHEDULES)])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["gpt2", "llama", "t5"])
+def test_sweep_with_master_weights(name):
+    check(2, [(name, schedule, {"optimizer": MIXED}) for schedule in SCHEDULES])
+
+
+def _heavy_weights():
+    """SGD adds nothing, so the peak is in backward, among the gradients."""
+    errors, (x, y) = [], torch.randn(2, 8, 256).bfloat16()
+    options = {"loss_fn": nn.MSELoss(), "target": y, "device": "cpu"}
+    options["optimizer"] = fxcost.Optimizer("sgd", master_weights=True)
+    for schedule, microbatches in [("1f1b", 1), ("1f1b", 4), ("zb-h1", 1), ("zb-h1", 4)]:
+        model = nn.Sequential(nn.Linear(256, 512), nn.Tanh(), nn.Linear(512, 256)).bfloat16()
+        plan = make_plan(model, x, **options, schedule=schedule, microbatches=microbatches)
+        real = real_peak(plan, model, x, None, y, None)
+        errors.append(plan.peak_memory[0] / real - 1)
+        if (schedule, microbatches) == ("1f1b", 1):
+            errors.append(plan.report.memory.peak / real - 1)
+    return errors
+
+
+def test_the_fp32_sums_of_master_weights_are_in_the_plan_and_the_report():
+    errors = on_ranks(1, _heavy_weights)[0]
+    assert max(map(abs, errors)) < 0.02, errors
 
 
 def _logits():

@@ -10,7 +10,7 @@ import torch
 from fxcost.costs.counts.backward import Action, BackwardStep, Replay, backward_pass, seed_layout
 from fxcost.costs.memory import ledger as categories
 from fxcost.costs.memory.ledger import ACTIVATIONS, GRADS, TEMPORARIES, Ledger, Live
-from fxcost.costs.memory.optimizers import Optimizer, optimizer_cost
+from fxcost.costs.memory.optimizers import Optimizer, as_stepped, optimizer_cost
 from fxcost.ir.effects import FREED
 from fxcost.ir.specs import TensorSpec
 from fxcost.ir.tape import Region, Regions, Step, Storage, Tape, Value
@@ -58,7 +58,7 @@ class Liveness:
         self.ledger = Ledger(ALLOCATION_UNIT if tape.backend.kind == "cuda" else 1)
         self.by_step: dict[Step, StepMemory] = {step: StepMemory() for step in steps}
         self.actions: list[Action] = backward_pass(steps, seeds, regions)
-        self.saved = 0
+        self.saved, self._stepper = 0, optimizer
         self._steps, self._outputs, self._seeds = steps, set(outputs), seeds
         self._regions, self._eager, self._grads_exist = regions or {}, eager, grads_exist
         self._live: dict[Storage, Live] = {}
@@ -92,7 +92,7 @@ class Liveness:
         def total(kind: str) -> int:
             return sum(value.storage.nbytes for value in self.state if value.storage.kind == kind)
 
-        grads = sum(value.spec.nbytes for value in self.trained)
+        grads = sum(as_stepped(self._stepper, value.spec).nbytes for value in self.trained)
         return Memory(total("param"), total("buffer"), grads, sum(self.optimizer.state), self.saved, self.ledger.peak)
 
     def forward(self) -> None:
@@ -177,7 +177,10 @@ class Liveness:
             return ledger.release(grad)
         strides = zip(spec.shape, spec.stride, seed_layout(leaf).stride, strict=True)
         shared = grad.holders > 1 and grad.nbytes == spec.nbytes
-        if shared or any(size > 1 and given != wanted for size, given, wanted in strides):
+        if leaf.storage.kind == "param" and (summed := as_stepped(self._stepper, leaf.spec)) != leaf.spec:
+            ledger.allocate(summed.nbytes, GRADS, label)
+            ledger.release(grad)
+        elif shared or any(size > 1 and given != wanted for size, given, wanted in strides):
             ledger.allocate(spec.nbytes, GRADS, label)
             ledger.release(grad)
         else:
@@ -191,7 +194,7 @@ class Liveness:
         for nbytes in self.optimizer.state:
             ledger.allocate(nbytes, categories.OPTIMIZER, "optimizer state")
         for value in self.trained if self._grads_exist else ():
-            ledger.allocate(value.spec.nbytes, GRADS, f"gradient of {value.name}")
+            ledger.allocate(as_stepped(self._stepper, value.spec).nbytes, GRADS, f"gradient of {value.name}")
         for value in inputs:
             if value.storage not in self._live:
                 # What another stage made arrives as a dense copy.

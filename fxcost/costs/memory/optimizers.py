@@ -26,6 +26,7 @@ _KINDS = {
 }
 _FORMS = ("auto", "loop", "foreach", "fused")
 _TENSORS_A_LAUNCH = 36  # how many tensors one multi-tensor kernel takes
+_FEWEST_BITS = 3  # that a micro-batch's gradient may keep in a sum without a warning
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Optimizer:
 
     `name` is "sgd", "sgd-momentum", "adam", "adamw" or "adafactor". `form` is "loop", "foreach", "fused",
     or "auto" for torch's default on the device. `master_weights` keeps an fp32 copy of each 16-bit parameter,
-    and its state in fp32.
+    with its gradient and its state in fp32.
     """
 
     name: str = "adamw"
@@ -53,11 +54,8 @@ class Optimizer:
         object.__setattr__(self, "name", name)
 
     def __str__(self) -> str:
-        return (
-            self.name
-            + (f" ({self.form})" if self.form != "auto" else "")
-            + ", fp32 master weights" * self.master_weights
-        )
+        text = self.name if self.form == "auto" else f"{self.name} ({self.form})"
+        return f"{text}, fp32 master weights" if self.master_weights else text
 
 
 class OptimizerCost(NamedTuple):
@@ -75,6 +73,26 @@ def as_optimizer(optimizer: str | Optimizer | None) -> Optimizer | None:
     return None if optimizer.strip().lower() == "none" else Optimizer(optimizer)
 
 
+def as_stepped(optimizer: Optimizer | None, param: TensorSpec) -> TensorSpec:
+    """A parameter as the optimizer has it, and so its summed gradient: its master weight, if it has one."""
+    has_master = optimizer is not None and optimizer.master_weights and param.dtype.itemsize == 2
+    return param._replace(dtype=torch.float32) if has_master else param
+
+
+def summing_warnings(optimizer: Optimizer | None, params: Sequence[TensorSpec], microbatches: int) -> list[str]:
+    """What is lost where the gradients of so many micro-batches are added up in 16 bits."""
+    dtypes = {as_stepped(optimizer, spec).dtype for spec in params}
+    for dtype, name, bits in ((torch.bfloat16, "bf16", 8), (torch.float16, "fp16", 11)):
+        if dtype in dtypes and (left := bits - math.log2(microbatches)) <= _FEWEST_BITS:
+            kept = f"about {left:.0f}" if left >= 1 else "none"
+            return [
+                f"The gradients of {microbatches:,} micro-batches are added up in {name}, so where they are alike the "
+                f"last keep {kept} of their {bits} significant bits. Updates below 1/{2 ** (bits + 1)} of a weight "
+                "are lost too. Plan with fxcost.Optimizer(..., master_weights=True), or --master-weights, for fp32."
+            ]
+    return []
+
+
 def optimizer_cost(optimizer: Optimizer | None, params: Sequence[TensorSpec], device_kind: str) -> OptimizerCost:
     """`params` are those that get a gradient, in the model's order."""
     if optimizer is None or not params:
@@ -82,9 +100,8 @@ def optimizer_cost(optimizer: Optimizer | None, params: Sequence[TensorSpec], de
     kind, form = _KINDS[optimizer.name], optimizer.form
     if form == "auto":
         form = "foreach" if device_kind == "cuda" and optimizer.name != "adafactor" else "loop"
-    copied = [spec for spec in params if optimizer.master_weights and spec.dtype.itemsize == 2]
-    if copied:
-        params = [spec._replace(dtype=torch.float32) if spec.dtype.itemsize == 2 else spec for spec in params]
+    copied = [spec for spec in params if as_stepped(optimizer, spec) != spec]
+    params = [as_stepped(optimizer, spec) for spec in params]
     sizes = [spec.nbytes for spec in params]
     masters = [4 * spec.numel for spec in copied]
     state = masters + sizes * kind.states
@@ -97,10 +114,10 @@ def optimizer_cost(optimizer: Optimizer | None, params: Sequence[TensorSpec], de
     launches = len(params) if form == "loop" else math.ceil(len(params) / _TENSORS_A_LAUNCH)
     return OptimizerCost(
         state=tuple(state),
-        # Master weights need their gradients in fp32 too, and are copied back afterwards.
-        temporary=sum(masters) + (_temporary(optimizer.name, form, sizes) if counts_steps else 0),
+        temporary=_temporary(optimizer.name, form, sizes) if counts_steps else 0,
+        # Once a step, each master's first gradient is widened, and the master is rounded into its 16-bit copy.
         traffic=passes * sum(sizes) + 3 * sum(masters),
-        kernels=launches * ((1 if form == "fused" else kind.kernels) + 2 * bool(masters)),
+        kernels=launches * (1 if form == "fused" else kind.kernels) + 2 * len(masters),
     )
 
 
