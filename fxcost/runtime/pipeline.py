@@ -66,7 +66,7 @@ class Pipeline:
             mesh.coordinates(dist.get_rank()), self._device, copies.group_along(mesh, "pipeline")
         )
         dist.all_reduce(torch.zeros(1, device=self._device), group=self._process.group)  # NCCL's first call needs all
-        SavingHook.remove_from(model)
+        stale = SavingHook.remove_from(model)
         self._known = set(map(id, state.values()))
         self._held = copies.held_here(plan, state)
         seed = torch.tensor([_draw() if callable(weights) else 0], device=self._device)
@@ -77,7 +77,9 @@ class Pipeline:
         self._masters = Masters(plan.has_master_weights)
         self._masters.provide(self._held)
         self._saving = SavingHook(model, state, self._held, self._masters)
-        if weights is not None:
+        if weights is None:
+            self._saving.inherit(stale)
+        else:
             self._saving.left_behind(frozen_too=True)
         self._lost: LostGradients | None = None
         self._raised = self._out_of_step = False

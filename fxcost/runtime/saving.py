@@ -30,11 +30,23 @@ class SavingHook:
             _hooks[model] = self
 
     @staticmethod
-    def remove_from(model: Any) -> None:
-        """That of an earlier pipeline."""
-        if isinstance(model, torch.nn.Module) and (hook := _hooks.pop(model, None)):
-            hook._masters.refresh()
-            hook._handle.remove()
+    def remove_from(model: Any) -> list[str]:
+        """That of an earlier pipeline. Returns the names of the tensors that it left stale."""
+        if not (isinstance(model, torch.nn.Module) and (hook := _hooks.pop(model, None))):
+            return []
+        hook._masters.refresh()
+        hook._handle.remove()
+        return hook._stale()
+
+    def inherit(self, stale: Sequence[str]) -> None:
+        """The tensors that an earlier pipeline left stale, of which this one may hold some."""
+        self._versions |= {name: leaves.version(self._others[name]) for name in stale if name in self._others}
+        if taken := [name for name in stale if name not in self._others]:
+            message = f"{taken[0]} was trained on another rank, and starts from its old values. Load a checkpoint."
+            warnings.warn(message, FxcostWarning, stacklevel=4)
+
+    def _stale(self) -> list[str]:
+        return [name for name, version in self._versions.items() if leaves.version(self._others[name]) == version]
 
     def left_behind(self, frozen_too: bool = False) -> None:
         """Other ranks are changing the tensors that they hold. Those here are stale until something writes to them."""
@@ -43,7 +55,7 @@ class SavingHook:
 
     def __call__(self, *_: object) -> None:
         self._masters.refresh()
-        if stale := [name for name, version in self._versions.items() if leaves.version(self._others[name]) == version]:
+        if stale := self._stale():
             warnings.warn(
                 f"This is not the trained model: {len(stale)} of its tensors, such as {stale[0]}, are trained on other "
                 "ranks and have their old values here. Save with pipe.save_checkpoint, on every rank.",

@@ -31,6 +31,10 @@ class StageGraph:
         """`home` is the tape's."""
         self.index, self._graph, self._inputs = index, graph, contents.inputs
         self._last, self._deferral = last, deferral
+        # Calling a graph module drops an error's traceback, which tells the node that raised it. `forward` does not.
+        for module in graph.modules():
+            regions = {name: child for name, child in module.named_children() if isinstance(child, fx.GraphModule)}
+            vars(module).update({name: region.forward for name, region in regions.items()})
         self._received = tuple(_message(each, home) for each in contents.received)
         self._sent = () if last else tuple(_message(each, home) for each in contents.sent)
 
@@ -38,7 +42,6 @@ class StageGraph:
         """Its work on one micro-batch. `finish` takes the last stage's results to its loss, or to nothing."""
 
         def run(*received: torch.Tensor) -> Tensors:
-            # Calling the module itself would drop an error's traceback, which tells the node that raised it.
             outputs = self._graph.forward(*received, *(inputs[value] for value in self._inputs))
             return finish(outputs) if self._last else outputs
 

@@ -63,11 +63,13 @@ def test_bad_flags(flags, words, capsys):
     assert words in capsys.readouterr().err
 
 
-def test_verify(capsys, monkeypatch):
+@pytest.mark.parametrize(("flags", "tolerance"), [([], 1e-5), (["--dtype", "bf16", "--master-weights"], 3e-2)])
+def test_verify(flags, tolerance, capsys, monkeypatch):
     monkeypatch.setattr(
         launch, "run_locally", functools.partial(launch.run_locally, start_method="forkserver", timeout=120)
     )
-    assert main(["verify", MODEL, "--ranks", "2", "--device", "cpu", "--steps", "1", "--no-measure", "--json"]) == 0
+    flags = [*flags, "--ranks", "2", "--device", "cpu", "--steps", "1", "--no-measure", "--json"]
+    assert main(["verify", MODEL, *flags]) == 0
     result = json.loads(capsys.readouterr().out)
-    assert result["gradient_difference"] < 1e-5 and result["step_time"]["measured"] > 0
+    assert result["gradient_difference"] < tolerance and result["step_time"]["measured"] > 0
     assert result["peak_memory"]["predicted"] == pytest.approx(result["peak_memory"]["measured"], rel=0.05)

@@ -121,6 +121,13 @@ def _saving_the_given_model(folder):
             save(folder / f"{dist.get_rank()}.pt")
     assert b"fxcost" not in (folder / f"{dist.get_rank()}.pt").read_bytes()
     pipe.save_checkpoint(folder / "checkpoint")
+    if dist.get_rank():
+        make_plan(model, torch.randn(4, 4), split=["2"]).pipeline(model)
+    else:
+        with pytest.warns(FxcostWarning, match="1.weight was trained on another rank"):
+            make_plan(model, torch.randn(4, 4), split=["2"]).pipeline(model)
+    with pytest.warns(FxcostWarning, match="not the trained model"):
+        model.state_dict()
     dcp.load(model.state_dict(), checkpoint_id=folder / "checkpoint")
     with warnings.catch_warnings():
         warnings.simplefilter("error", FxcostWarning)

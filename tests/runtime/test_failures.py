@@ -68,6 +68,7 @@ def _errors(schedules, replicas):
     for schedule in schedules:
         model, loss = Model(), {"loss_fn": nn.CrossEntropyLoss(), "target": y}
         options = {"schedule": schedule, "microbatches": 4 // replicas, "data_parallel": replicas, "split": "blocks"}
+        options["recompute"] = "full" if schedule in ("gpipe", "zbv") else "none"
         pipe = make_plan(model, (x, rows, marks), **loss, **options).pipeline(model)
         reference, expected = unsplit(model, (x, rows, marks), **loss, parts=4)
         for args, target, kind, words in cases:

@@ -186,6 +186,31 @@ def _on_gpus():
     torch.testing.assert_close(pipe.clip_grad_norm_(1e9).cpu(), norm, rtol=1e-3, atol=0)
     for name, parameter in pipe.named_parameters():
         torch.testing.assert_close(parameter.grad.cpu(), reference.get_parameter(name).grad, rtol=1e-2, atol=1e-4)
+    _permutation()
+
+
+def _permutation():
+    model, x = Shuffled(), torch.randn(4, 8)
+    split = ["last"] if dist.get_world_size() > 1 else "auto"
+    output = make_plan(model, x, microbatches=2, schedule="1f1b", split=split).pipeline(model).evaluate(x)
+    assert output is None or torch.equal(output.cpu(), x)
+
+
+class Shuffled(nn.Module):
+    """`order` is on the CPU, and is read on both sides of a cut before `last`."""
+
+    def __init__(self):
+        super().__init__()
+        self.last = nn.ReLU()
+
+    def forward(self, x):
+        order = torch.randperm(8)
+        mixed = x[:, order]
+        return (self.last(mixed) - self.last(-mixed))[:, order.argsort()]
+
+
+def test_a_permutation_crosses_a_cut():
+    on_ranks(2, _permutation)
 
 
 @pytest.mark.gpu
