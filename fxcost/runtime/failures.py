@@ -3,6 +3,7 @@
 import linecache
 import pickle
 import traceback
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,9 +21,13 @@ class StageFailed(Exception):
     Stages that were then sent zeros may raise too. Those errors have a later `tick`, the time in the schedule.
     """
 
-    def __init__(self, failure: Failure, tick: int) -> None:
-        super().__init__(failure, tick)
-        self.failure, self.tick = failure, tick
+    def __init__(self, failures: Sequence[Failure], tick: Callable[[Failure], int]) -> None:
+        first = min(failures, key=tick)
+        self.error, self.tick = _explained(first), tick(first)
+        super().__init__(self.error)
+        # The frames hold activations. In torch 2.11 they also keep a checkpoint's hooks on, into the next step.
+        for failure in failures:
+            traceback.clear_frames(failure.error.__traceback__)
 
 
 def first_error(failed: StageFailed | None, device: torch.device) -> BaseException | None:
@@ -31,7 +36,7 @@ def first_error(failed: StageFailed | None, device: torch.device) -> BaseExcepti
     dist.all_reduce(count)
     if not count:
         return None
-    own = _explained(failed.failure) if failed else None
+    own = failed.error if failed else None
     reports: list[tuple[int, int, bytes] | None] = [None] * dist.get_world_size()
     dist.all_gather_object(reports, (failed.tick, dist.get_rank(), _portable(own)) if failed and own else None)
     _, rank, pickled = min(report for report in reports if report)
@@ -57,7 +62,7 @@ def _origin(error: BaseException) -> str:
     """The module and line that the failing node was traced from; in backward, the user's own line that raised."""
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
     for frame, line in frames:
-        graph = frame.f_locals.get("self")
+        graph = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
         if isinstance(graph, fx.GraphModule) and frame.f_code is type(graph).forward.__code__:
             name = linecache.getline(frame.f_code.co_filename, line, frame.f_globals).partition("=")[0].strip()
             meta: dict[str, Any] = next((node.meta for node in graph.graph.nodes if node.name == name), {})

@@ -28,7 +28,7 @@ class InputGradients:
         """Into the inputs themselves, and whatever the caller computed them from."""
         pairs = zip(self._given.values(), (each.tensor.grad for each in self.held), strict=True)
         if reached := [(tensor, grad) for tensor, grad in pairs if grad is not None]:
-            torch.autograd.backward(*zip(*reached, strict=True))
+            torch.autograd.backward([tensor for tensor, _ in reached], [grad for _, grad in reached])
 
 
 class StepGradients:

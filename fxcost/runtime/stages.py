@@ -66,8 +66,7 @@ class Timetable:
         modules = modules or dict.fromkeys(tasks, StageModule())
         stages = [Stage(modules[at], tasks[at], at, self._placement, self._device, self._group) for at in sorted(tasks)]
         if failures := self._schedule.run(stages):
-            first = min(failures, key=self._tick)
-            raise StageFailed(first, self._tick(first))
+            raise StageFailed(failures, self._tick)
 
     def _tick(self, failure: Failure) -> int:
         events = self._events
