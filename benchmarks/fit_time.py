@@ -6,34 +6,58 @@ python -m benchmarks.fit_time FOLDER [--cpu DEVICE.toml]
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from benchmarks import published
-from fxcost.costs.time.fit import Samples
-from fxcost.hardware import factors
-from fxcost.hardware.catalogue import resolve_device
+from benchmarks.published import fitting, left_out, links, pipelines
+from fxcost.hardware import catalogue, factors
+from fxcost.hardware.datasheets import DATASHEETS
+from fxcost.hardware.factors import COMMUNICATION_FACTORS
 from fxcost.records.files import write_atomically
+
+PATH = Path(factors.__file__).with_name("fitted.json")
+
+
+def write(constants: dict[str, Any]) -> None:
+    write_atomically(PATH, json.dumps(constants, indent=1) + "\n")
+    for cache in (factors.fitted, factors.factors_for, catalogue.catalogue):
+        cache.cache_clear()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    published.add_arguments(parser)
+    fitting.add_arguments(parser)
     parser.add_argument("--cpu", help="a file from `fxcost calibrate`, whose factors become those of any CPU")
     args = parser.parse_args()
-    rows = published.read_rows(args)
-    kind, own = published.fit(rows, Samples([row.sample for row in rows], "cuda"), np.ones(len(rows), bool))
-    devices = {
-        name: {"factors": {key: value for key, value in fitted.items() if value != kind[key]}}
-        for name, fitted in own.items()
+    fit, series = fitting.Fit(fitting.read_rows(args)), links.read_series(args.folder)
+    everything = np.ones(len(fit.rows), bool)
+    general, link_fit, before = fit.general(everything), links.fit(series, series), factors.fitted()
+    fabrics = {DATASHEETS[each.device.name].fabric: each.device.name for each in series}
+    constants = before | {
+        "kinds": {
+            "cuda": before["kinds"]["cuda"] | general | link_fit.general,
+            "cpu": before["kinds"]["cpu"] | (dict(catalogue.resolve_device(args.cpu).factors) if args.cpu else {}),
+        },
+        "chips": {
+            chip: {name: value for name, value in own.items() if value != general[name]}
+            for chip, own in fit.by_chip(general, everything).items()
+        },
+        "measured": sorted({row.device.name for row in fit.rows}),
+        "links": {
+            fabric: {
+                "figures": links.rounded(link_fit.figures(name)),
+                "factors": {
+                    key: value for key, value in link_fit.by_fabric[fabric].items() if key in COMMUNICATION_FACTORS
+                },
+            }
+            for fabric, name in fabrics.items()
+        },
     }
-    for (name, where), points in published.read_transfers(args.folder).items():
-        link = published.fit_link(points)
-        devices.setdefault(name, {}).update({f"{where}_latency": link.latency, f"{where}_bandwidth": link.bandwidth})
-    cpu = factors.fitted()["kinds"]["cpu"] | (dict(resolve_device(args.cpu).factors) if args.cpu else {})
-    path = Path(factors.__file__).with_name("fitted.json")
-    write_atomically(path, json.dumps({"kinds": {"cuda": kind, "cpu": cpu}, "devices": devices}, indent=1) + "\n")
-    print(f"Fitted {len(kind)} factors to {len(rows):,} rows, and wrote {path}.")
+    write(constants)  # the pipelines below are predicted with it
+    predictions = [*left_out.steps(fit, pipelines.read_runs(args.folder)), *left_out.messages(series)]
+    write(constants | {"errors": left_out.errors_by_kind(predictions)})
+    print(f"Fitted {len(general)} factors of ops to {len(fit.rows):,} rows, and the links. Wrote {PATH}.")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,9 @@ from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from fxcost.costs.counts.counting import Calls, Counted
+from fxcost.costs.time.error import step_kind
 from fxcost.costs.time.measured import Clock
+from fxcost.costs.time.step import step_times
 from fxcost.hardware.catalogue import DeviceSpec, resolve_device
 from fxcost.hardware.device import Device
 from fxcost.hardware.store import Store
@@ -38,11 +40,14 @@ class TimeEstimate(NamedTuple):
     device: Device  # at the optimizer's measured pace, where there is one
     timings: tuple[Timing, ...]  # one for each step
     optimizer_measured: bool
+    host_exposure: float = 1.0  # how much of a short kernel's launch the device waits for, in backward
+    kind: str | None = None  # of step, by what takes its time; None where the nodes gave the times
 
 
 class EstimateTime(PassBase):
     """Sets `node.meta["time"]` to an `fxcost.Timing`: seconds each way, and what `bound`s them.
 
+    A node's time is its share of the step: a launch or a collective that other work hides costs it nothing.
     `measurements` is "auto" for the user's cache, a file, or None. A measured op takes its measured time.
     Without `BackwardCost` before it, it times the forward pass alone.
     """
@@ -66,10 +71,17 @@ class EstimateTime(PassBase):
         if (own := annotations.peek(graph_module, "MeasureHotOps")) and own.hardware == self._device.hardware:
             seconds = {**seconds, **own.seconds}
         clock, calls = Clock(self._device, seconds), step_calls(graph_module, self._device)
-        timings = tuple(map(clock.timing, calls.forward, calls.backward, calls.recompute))
+        times = step_times(clock, calls.tape.steps, calls.forward, calls.backward, calls.recompute)
         memory = annotations.peek(graph_module, "EstimateMemory")
         paced = memory and clock.paced_for(memory.optimizer, memory.liveness.optimizer)
-        return TimeEstimate(calls.tape, paced or self._device, timings, bool(paced))
+        return TimeEstimate(
+            tape=calls.tape,
+            device=paced or self._device,
+            timings=times.timings,
+            optimizer_measured=bool(paced),
+            host_exposure=times.host_exposure,
+            kind=step_kind(times.seconds_by_family),
+        )
 
 
 def time_estimate(graph_module: fx.GraphModule, asker: object, own: TimeEstimate | None = None) -> TimeEstimate:

@@ -78,7 +78,7 @@ def costed_ops(
 ) -> CostedOps:
     """The graph's ops with the times on its nodes. `others` are estimates for further kinds of device."""
     estimates = [time_estimate(graph_module, asker, own) for own in (None, *others)]
-    times = [DeviceTimes(each.device, each.timings) for each in estimates]
+    times = [DeviceTimes(each.device, each.timings, each.host_exposure) for each in estimates]
     return CostedOps(estimates[0].tape, times, memory_estimate(graph_module).optimizer, whole)
 
 

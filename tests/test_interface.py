@@ -17,7 +17,7 @@ FIXTURE = Path(__file__).parent / "fixtures" / "interface.txt"
 RETURNED = [fxcost.Report, fxcost.Plan, Pipeline, simulation.Timeline, plan.StageRecord, plan.Action, plan.Alternative]
 RETURNED += [lifetimes.StorageLifetime, lifetimes.Moment]
 RETURNED += [report.Memory, report.NodeMemory, report.OpRecord, report.OpTypeRecord]
-RETURNED += [report.ModuleRecord, report.MemoryProfile, report.MemoryPoint, report.LiveTensor]
+RETURNED += [report.ModuleRecord, report.MemoryProfile, report.MemoryPoint, report.LiveTensor, report.TimeError]
 
 
 def signature(function):

@@ -13,7 +13,7 @@ from fxcost.api.report import Report
 from fxcost.capture.graph_tapes import graph_of
 from fxcost.capture.model_tapes import record
 from fxcost.costs.memory.optimizers import Optimizer
-from fxcost.hardware.catalogue import DeviceSpec
+from fxcost.hardware.catalogue import DeviceSpec, configured, resolve_device
 from fxcost.ir import collector
 from fxcost.recipe.options import LossFn, Recipe, Rules, as_opaque
 from fxcost.recipe.rewrites import Passes
@@ -50,16 +50,19 @@ def analyze(
     opaque: Any = (),
     discount_masked: bool = False,
     passes: Passes = (),
+    network: str | None = None,
+    headroom: float | str | None = None,
 ) -> Report:
     """The FLOPs, memory and time of one training step on `device`, or of inference if `backward` is False.
 
     `device` is a catalogue name, a `Device` or a device file, and need not be present. Backward starts from
     `loss_fn(output, target)`, else from the output's `loss`, else from every output that needs a gradient.
     `opaque` lists modules (names, classes or instances) to keep as one node, and `rules` gives costs for them
-    or for ops. `passes` rewrite the graph before it is costed. The model is left as it was.
+    or for ops. `passes` rewrite the graph before it is costed. `network`, as in "8x400Gb/s", and `headroom`, as in
+    0.05, replace the device's own. The model is left as it was.
     """
     recipe = Recipe.checked(
-        device=device,
+        device=configured(resolve_device(device), network, headroom),
         backward=backward,
         autocast=autocast,
         optimizer=optimizer,

@@ -9,6 +9,7 @@ from torch import fx
 
 from fxcost.costs.counts.counting import unknown_ops
 from fxcost.costs.memory.optimizers import as_stepped, optimizer_cost
+from fxcost.costs.time.error import time_error
 from fxcost.costs.time.op_time import optimizer_time
 from fxcost.errors import PassOrderError
 from fxcost.hardware.device import Device
@@ -58,6 +59,7 @@ def report_record(graph_module: fx.GraphModule) -> ReportRecord:
     update_time = optimizer_time(update.traffic, update.kernels, time.device) if update.kernels else 0.0
     step_time = root.step_time + update_time
     measured = sum(timing.measured for timing in time.timings) + update_time * time.optimizer_measured
+    measured_share = measured / step_time if step_time else 0.0
     autocast = next((step.mode.autocast for step in tape.steps if step.mode.autocast), None)
     return ReportRecord(
         model=tape.name,
@@ -72,13 +74,14 @@ def report_record(graph_module: fx.GraphModule) -> ReportRecord:
         recompute=root.recompute,
         optimizer_time=update_time,
         step_time=step_time,
-        measured_share=measured / step_time if step_time else 0.0,
+        measured_share=measured_share,
         memory=memory.memory,
         profile=memory.liveness.ledger.profile(),
         ops=tuple(ops),
         modules=(dataclasses.replace(root, memory=memory.memory), *modules[1:]),
         unknown_ops=unknown_ops(forward.calls, backward.calls),
         warnings=tuple(tape.warnings),
+        time_error=time_error(time.device, time.kind, measured_share) if time.kind else None,
     )
 
 
@@ -88,7 +91,13 @@ def device_summary(device: Device, forward: ForwardCounts) -> DeviceSummary:
         if work and work.macs and call.inputs:
             macs[call.inputs[0].dtype] += work.macs
     dtype = macs.most_common(1)[0][0] if macs else torch.float32
-    return DeviceSummary(device.name, device.usable_memory, device.peak_flops(dtype), device.bandwidth)
+    return DeviceSummary(
+        name=device.name,
+        memory=device.memory_budget,
+        peak_flops=device.peak_flops(dtype),
+        bandwidth=device.bandwidth,
+        headroom=device.usable_memory - device.memory_budget,
+    )
 
 
 def _ancestors(path: str) -> Iterator[str]:

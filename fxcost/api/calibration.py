@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -12,10 +12,10 @@ import torch
 from fxcost.costs.counts.counting import Counted
 from fxcost.costs.memory.optimizers import Optimizer, optimizer_cost
 from fxcost.costs.time.fit import Sample, Samples
-from fxcost.costs.time.op_time import factors_of, op_load, optimizer_load
+from fxcost.costs.time.op_time import op_load, optimizer_load
 from fxcost.hardware import probes
 from fxcost.hardware.catalogue import described_device
-from fxcost.hardware.device import Device, precision_of
+from fxcost.hardware.device import Device, factors_of, precision_of
 from fxcost.ir.specs import OpCall, TensorSpec
 from fxcost.kernels.hot_ops import fits, undisturbed
 from fxcost.kernels.stopwatch import Stopwatch
@@ -47,9 +47,10 @@ def calibrate(kind: str, report: Callable[[float], None] = lambda done: None) ->
         samples += _optimizer_samples(device, stopwatch)
         # The stopwatch leaves out what the host spends around a call, so that is found last, from a whole step.
         arrays = Samples(samples, kind)
-        factors = arrays.fit(factors_of(device) | {"launch": 0.0}, _PULL)
+        factors = arrays.fit({**factors_of(device), "launch": 0.0, "library": 0.0}, _PULL)
         error = float(np.median(np.abs(arrays.predict(factors) / arrays.seconds - 1)))
-        factors["launch"] = _launch_time(dataclasses.replace(device, factors=factors))
+        factors |= _host_times(dataclasses.replace(device, factors=factors), factors_of(device))
+        factors = dict(device.factors) | factors
     return dataclasses.replace(device, factors=factors, basis="calibrated"), error
 
 
@@ -96,7 +97,8 @@ def _optimizer_samples(device: Device, stopwatch: Stopwatch) -> list[Sample]:
     return samples
 
 
-def _launch_time(device: Device) -> float:
+def _host_times(device: Device, prior: Mapping[str, float]) -> dict[str, float]:
+    """The host's factors, in the proportion that `prior` has them."""
     model, x = probes.launch_probe(torch.device(device.kind))
     loads = [(op_load(*each, device), count) for each, count in _calls_of(device, model, x).items()]
     runs = []
@@ -110,4 +112,6 @@ def _launch_time(device: Device) -> float:
     step = Sample([(load, count) for load, count in loads if load], float(np.median(runs)))
     # A GPU works while the host launches, but a CPU's own kernels are part of the step.
     kernels = Samples([step], "cpu").predict(factors_of(device))[0] if device.kind == "cpu" else 0.0
-    return float(f"{max(step.seconds - kernels, 0.0) / sum(count for _, count in step.loads):.3g}")
+    expected = sum(count * calls * prior[name] for load, count in step.loads for name, calls in load.host.items())
+    scale = max(step.seconds - kernels, 0.0) / expected
+    return {name: float(f"{scale * prior[name]:.3g}") for name in ("launch", "library", "checkpoint")}

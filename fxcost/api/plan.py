@@ -6,6 +6,7 @@ from fxcost.api.report import Report
 from fxcost.api.result import Result
 from fxcost.errors import UsageError
 from fxcost.records.plan import Action, Alternative, PlanRecord, StageRecord
+from fxcost.records.report import TimeError
 from fxcost.records.units import format_seconds
 
 if TYPE_CHECKING:
@@ -59,6 +60,11 @@ class Plan(Result):
     def step_time(self) -> float:
         """The schedule, the summing of gradients, and the optimizer."""
         return self._record.step_time
+
+    @property
+    def time_error(self) -> TimeError | None:
+        """The error that was measured on steps and devices like those of one micro-batch, or None if none was."""
+        return self._record.report.time_error
 
     @property
     def bubble(self) -> float:

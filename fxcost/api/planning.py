@@ -16,7 +16,7 @@ from fxcost.capture.inputs import Inputs
 from fxcost.capture.model_tapes import as_callable
 from fxcost.costs.memory.optimizers import Optimizer
 from fxcost.errors import FxcostWarning, GuardError, TraceError, UsageError
-from fxcost.hardware.catalogue import DeviceSpec, resolve_device
+from fxcost.hardware.catalogue import DeviceSpec, configured, resolve_device
 from fxcost.hardware.device import Device
 from fxcost.ir import collector
 from fxcost.ir.batches import tensors_of
@@ -59,6 +59,8 @@ def plan(
     opaque: Any = (),
     discount_masked: bool = False,
     passes: Passes = (),
+    network: str | None = None,
+    headroom: float | str | None = None,
 ) -> Plan:
     """The fastest way to train on this batch that fits, on `data_parallel` pipelines of `ranks` devices each.
 
@@ -70,7 +72,7 @@ def plan(
     choices = Choices.checked(microbatches, schedule, stages_per_rank, split, recompute, memory_limit)
     ranks = whole_number("ranks", ranks, MAX_RANKS)
     grid = [(ranks, whole_number("data_parallel", data_parallel, 64 * MAX_RANKS))]
-    devices = devices_of(device, ranks)
+    devices = devices_of(device, ranks, network, headroom)
     recipe = Recipe.checked(
         device=devices[0],
         autocast=autocast,
@@ -86,14 +88,14 @@ def plan(
     return plan_over(grid, model, Inputs.given(args, kwargs, target, batch_dims), devices, choices, recipe)
 
 
-def devices_of(device: Any, ranks: int) -> list[Device]:
+def devices_of(device: Any, ranks: int, network: str | None, headroom: float | str | None) -> list[Device]:
     if not isinstance(device, list | tuple):
-        return [resolve_device(device)] * ranks
+        return [configured(resolve_device(device), network, headroom)] * ranks
     if len(device) != ranks:
         raise UsageError(
             f"device lists {len(device)} devices for {ranks} ranks. Give one for each rank, or one for all."
         )
-    return [resolve_device(each) for each in device]
+    return [configured(resolve_device(each), network, headroom) for each in device]
 
 
 @collector.paused()

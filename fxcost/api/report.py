@@ -16,6 +16,7 @@ from fxcost.records.report import (
     OpRecord,
     OpTypeRecord,
     ReportRecord,
+    TimeError,
     total,
 )
 from fxcost.records.units import format_bytes, format_count, format_seconds, parse_bytes
@@ -60,6 +61,11 @@ class Report(Result):
     def step_time(self) -> float:
         """Forward, backward, recomputation and the optimizer."""
         return self._record.step_time
+
+    @property
+    def time_error(self) -> TimeError | None:
+        """The error that was measured on steps and devices of this kind, or None if none was."""
+        return self._record.time_error
 
     @property
     def measured_share(self) -> float:

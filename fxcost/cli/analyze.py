@@ -26,9 +26,12 @@ def run(args: argparse.Namespace) -> None:
 
     from fxcost.api.analysis import analyze
     from fxcost.cli.workload import load_workload
-    from fxcost.hardware.catalogue import resolve_device
+    from fxcost.hardware.catalogue import configured, resolve_device
 
-    device, costing = resolve_device(args.device), options.costing_options(args)
+    device, costing = (
+        configured(resolve_device(args.device), args.network, args.headroom),
+        options.costing_options(args),
+    )
     work = load_workload(args)
     if args.inference:
         work = work.for_inference()
@@ -36,6 +39,6 @@ def run(args: argparse.Namespace) -> None:
     report._record = dataclasses.replace(report._record, model=work.name)
     options.emit(report, args)
     if args.max_batch:
-        limit = limit or device.usable_memory
+        limit = limit or device.memory_budget
         line = f"Largest batch that fits in {format_bytes(limit)}: {report.max_batch(limit):,}"
         print(line, file=sys.stderr if args.json else sys.stdout)

@@ -41,9 +41,15 @@ def show(devices: list[Device]) -> None:
     table.add_column("Basis")
     for device in devices:
         peaks = (device.peak_flops("fp32"), max(device.peak_flops("fp16"), device.peak_flops("bf16")))
-        rates = (device.bandwidth, device.link_bandwidth, device.network_bandwidth)
+        rates = (device.bandwidth, device.link_bandwidth, device.network_bandwidth * max(device.network_cards, 1))
         figures = [*(peak / 1e12 for peak in peaks), *(rate / 1e9 for rate in rates)]
         shown = (f"{figure:.0f}" if figure >= 100 else f"{figure:.3g}" for figure in figures)
         table.add_row(device.name, format_bytes(device.usable_memory), *shown, device.basis)
     console = Console(markup=False, highlight=False, emoji=False)
-    console.print(table, "", *(text for basis, text in _BASES.items() if basis in {d.basis for d in devices}), sep="\n")
+    console.print(
+        table,
+        "",
+        "Links are as achieved, one way; the network is that of a whole machine.",
+        *(text for basis, text in _BASES.items() if basis in {d.basis for d in devices}),
+        sep="\n",
+    )

@@ -32,6 +32,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def add_costing_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--master-weights", action="store_true", help="keep fp32 copies of 16-bit weights")
     parser.add_argument("--measurements", default="auto", metavar="FILE", help="from `fxcost measure`, or none")
+    parser.add_argument("--network", metavar="CARDS", help="of one machine, as in 8x400Gb/s (default: the device's)")
+    parser.add_argument(
+        "--headroom", metavar="SHARE", help="what the allocator reserves beyond its tensors (default: 8%% on a GPU)"
+    )
 
 
 def costing_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -94,7 +94,7 @@ def make_plan(args: argparse.Namespace, grid: list[tuple[int, int]], work: "Work
     names = args.device.split(",") if args.device and "," in args.device else args.device
     if isinstance(names, list) and len(grid) > 1:
         raise UsageError("A list of devices fixes the depth. Give --ranks with it, not --gpus.")
-    choices, devices = _choices(args), devices_of(names, grid[-1][0])
+    choices, devices = _choices(args), devices_of(names, grid[-1][0], args.network, args.headroom)
     recipe = Recipe.checked(device=devices[0], **options.costing_options(args), **given)
     work = work or load_workload(args, batch=default_batch(args, grid))
     plan = plan_over(grid, work.model, Inputs.given(work.args, work.kwargs, None, 0), devices, choices, recipe)

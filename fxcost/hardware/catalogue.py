@@ -8,80 +8,74 @@ from pathlib import Path
 
 from fxcost.errors import UsageError, unknown_name
 from fxcost.hardware import host
+from fxcost.hardware.datasheets import ALIASES, DATASHEETS, Datasheet
 from fxcost.hardware.device import Device
-from fxcost.hardware.device_file import read_device
+from fxcost.hardware.device_file import byte_rate, read_device
 from fxcost.hardware.factors import fitted
 
 DeviceSpec = str | os.PathLike[str] | Device | None
 
-# Dense peaks in TFLOP/s, accumulating in fp32, as the datasheets give them. Memory is what the driver reports,
-# in MiB. Links are one way. The name of each row is followed by its compute capability and multiprocessors.
-_PRECISIONS = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8")
-_DATASHEETS = (
-    # name, capability, units, MiB, GB/s, link GB/s, network GB/s, peaks
-    ("v100", (7, 0), 80, 32768, 900, 150, 12.5, (7.8, 15.7, 0, 125, 0, 0, 0)),
-    ("t4", (7, 5), 40, 15360, 320, 16, 6.25, (0, 8.1, 0, 65, 0, 0, 130)),
-    ("a100-40gb", (8, 0), 108, 40960, 1555, 300, 12.5, (19.5, 19.5, 156, 312, 312, 0, 624)),
-    ("a100-80gb", (8, 0), 108, 81920, 2039, 300, 12.5, (19.5, 19.5, 156, 312, 312, 0, 624)),
-    ("l4", (8, 9), 58, 23034, 300, 32, 12.5, (0, 30.3, 60, 121, 121, 242, 242)),
-    ("l40s", (8, 9), 142, 46068, 864, 32, 12.5, (0, 91.6, 183, 362, 362, 733, 733)),
-    ("h100-pcie", (9, 0), 114, 81559, 2000, 64, 25, (51.2, 51.2, 378, 756, 756, 1513, 1513)),
-    ("h100", (9, 0), 132, 81559, 3350, 450, 50, (67, 67, 494.5, 989.5, 989.5, 1979, 1979)),
-    ("h200", (9, 0), 132, 143771, 4800, 450, 50, (67, 67, 494.5, 989.5, 989.5, 1979, 1979)),
-    ("b200", (10, 0), 148, 183359, 7700, 900, 50, (40, 80, 1125, 2250, 2250, 4500, 4500)),
-    ("rtx3090", (8, 6), 82, 24576, 936, 32, 1.25, (0, 35.6, 35.6, 71, 71, 0, 284)),
-    ("rtx4090", (8, 9), 128, 24564, 1008, 32, 1.25, (0, 82.6, 82.6, 165.2, 165.2, 330.3, 660.6)),
-    ("mi300x", (9, 4), 304, 196592, 5300, 64, 50, (163.4, 163.4, 653.7, 1307.4, 1307.4, 2614.9, 2614.9)),
-)
-_ACHIEVED = 0.75  # of a link's rated speed, where no published transfer times say better
-_SAME_CHIP = {"a100-40gb": "a100-80gb", "h100-pcie": "h100", "h200": "h100"}
-_ALIASES = {
-    "a10040": "a100-40gb",
-    "a10080": "a100-80gb",
-    "a100": "a100-80gb",
-    "h10080": "h100",
-    "h100pcie80": "h100-pcie",
-    "h10080pcie": "h100-pcie",
-    "h200141": "h200",
-    "b200180": "b200",
-    "v10032": "v100",
-    "t416": "t4",
-    "l424": "l4",
-    "l40s48": "l40s",
-    "3090": "rtx3090",
-    "4090": "rtx4090",
-    "rtx309024": "rtx3090",
-    "rtx409024": "rtx4090",
-    "mi300x192": "mi300x",
-}
-_DECORATION = re.compile(r"nvidia|geforce|tesla|amd|instinct|oam|sxm(\d(?![0-9]))?|hbm\de?|gi?b")
+# The share of its rating that a link reaches in the published transfers and collectives.
+NVLINK_SHARE, PCIE_SHARE, NETWORK_SHARE = 0.8, 0.63, 0.73
+_FASTEST_PCIE = 64  # GB/s
+_DECORATION = re.compile(r"nvidia|geforce|tesla|amd|instinct|oam|sxm(\d(?![0-9]))?|hbm\de?|(?<=\d) ?gi?b|\bac$")
 
 
 @functools.cache
 def catalogue() -> dict[str, Device]:
     """Every GPU that is known by name."""
-    devices, own = {}, fitted()["devices"]
-    for name, capability, units, memory, bandwidth, link, network, peaks in _DATASHEETS:
-        device = Device(
-            name,
-            memory=memory * 2**20,
-            bandwidth=bandwidth * 1e9,
-            flops={key: peak * 1e12 for key, peak in zip(_PRECISIONS, peaks, strict=True) if peak},
-            capability=capability,
-            units=units,
-            link_bandwidth=link * 1e9 * _ACHIEVED,
-            network_bandwidth=network * 1e9 * _ACHIEVED,
-            factors=own.get(_SAME_CHIP.get(name), {}).get("factors", {}),
-        )
-        devices[name] = dataclasses.replace(device, basis="fitted", **own[name]) if name in own else device
-    return devices
+    return {name: _device(name, sheet) for name, sheet in DATASHEETS.items()}
+
+
+def _device(name: str, sheet: Datasheet) -> Device:
+    chips, links = fitted()["chips"], fitted()["links"]
+    factors = chips.get(sheet.chip, {}) | links.get(sheet.fabric, {}).get("factors", {}) | dict(sheet.factors)
+    if sheet.throttles_like:
+        factors |= {key: value for key, value in chips.get(sheet.throttles_like, {}).items() if "sustained" in key}
+    figures = {
+        "link_bandwidth": sheet.link * 1e9 * (NVLINK_SHARE if sheet.link > _FASTEST_PCIE else PCIE_SHARE),
+        "network_bandwidth": sheet.network * 1e9 / 8 * NETWORK_SHARE,
+    }
+    return Device(
+        name,
+        memory=sheet.memory * 2**20,
+        bandwidth=sheet.bandwidth * 1e9,
+        flops={precision: peak * 1e12 for precision, peak in sheet.peaks.items()},
+        capability=sheet.capability,
+        units=sheet.units,
+        network_cards=sheet.cards,
+        factors=factors,
+        basis="fitted" if name in fitted()["measured"] else "datasheet",
+        **figures | links.get(sheet.fabric, {}).get("figures", {}),
+    )
 
 
 def find_gpu(name: str) -> Device | None:
     """The entry for a name as people or drivers spell it: `H100`, `NVIDIA A100-SXM4-80GB`, `RTX 4090`."""
-    plain = re.sub(r"[^a-z0-9]", "", _DECORATION.sub("", name.lower()))
-    names = {known.replace("-", ""): known for known in catalogue()} | _ALIASES
-    return catalogue().get(names.get(plain, ""))
+    names = {_plain(known): known for known in catalogue()} | {_plain(alias): to for alias, to in ALIASES.items()}
+    return catalogue().get(names.get(_plain(name), ""))
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", _DECORATION.sub("", name.lower()))
+
+
+def configured(device: Device, network: str | float | None = None, headroom: str | float | None = None) -> Device:
+    """`device` with another network or headroom.
+
+    `network` is a machine's rating: "8x400Gb/s" for eight cards, or "100Gb/s" for one that its ranks share.
+    """
+    if network is not None:
+        match = re.fullmatch(r"\s*([0-9]{1,3})\s*[x×*]\s*(.*)", str(network), re.IGNORECASE)
+        cards, rate = (int(match[1]), match[2]) if match else (1, network)
+        try:
+            bandwidth = byte_rate("network", rate) * NETWORK_SHARE
+        except UsageError:
+            cards = 0
+        if not cards:
+            raise UsageError(f"network is {network!r}. Give a machine's cards and their rating, as in '8x400Gb/s'.")
+        device = dataclasses.replace(device, network_cards=cards, network_bandwidth=bandwidth)
+    return device if headroom is None else dataclasses.replace(device, headroom=headroom)  # type: ignore[arg-type]
 
 
 def resolve_device(spec: DeviceSpec) -> Device:

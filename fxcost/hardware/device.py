@@ -1,11 +1,13 @@
 """What the time and memory models need to know of one device and its links."""
 
+import numbers
+import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from fxcost.errors import UsageError, unknown_name
-from fxcost.hardware.factors import FACTORS
+from fxcost.hardware.factors import COMMUNICATION_FACTORS, FACTORS, factors_for
 from fxcost.records.limits import finite_number, whole_number
 from fxcost.records.units import format_bytes, parse_bytes
 
@@ -15,6 +17,7 @@ _SPELLINGS = {"float64": "fp64", "double": "fp64", "float32": "fp32", "float": "
 _SPELLINGS |= {"float16": "fp16", "half": "fp16", "uint8": "int8", "complex128": "fp64"}
 _FALLBACKS = {"int8": "fp8", "fp8": "fp16", "fp16": "bf16", "bf16": "fp32", "tf32": "fp32"}
 _GPU_OVERHEAD = 3 * 2**29
+GPU_HEADROOM = 0.08  # covers nine in ten published runs: `benchmarks.time_error` derives it
 
 Pairs = tuple[tuple[str, float], ...]
 
@@ -41,12 +44,14 @@ class Device:
     kind: str = "cuda"
     capability: tuple[int, int] | None = None  # decides which kernels torch picks; (8, 0) for a GPU that gives none
     overhead: int = -1  # context and workspaces; 1.5 GiB on a GPU and nothing on a CPU unless given
+    headroom: float = -1  # what the allocator reserves, as a share of what it hands out; 0.08 on a GPU unless given
     units: int = 0  # multiprocessors, or threads; 0 where unknown
     per_machine: int = 8  # ranks that share a machine
     link_bandwidth: float = 25e9  # achieved, one way, inside a machine
     link_latency: float = 15e-6
     network_bandwidth: float = 8e9  # achieved, one way, between machines
     network_latency: float = 40e-6
+    network_cards: int = 0  # in a machine, each that fast; with 0, every transfer and ring gets one to itself
     factors: Mapping[str, float] | Pairs = ()  # the time model's constants, where they differ from its kind's
     basis: str = "datasheet"  # what its times rest on
     hardware: str = ""  # what its measurements are filed under; its name unless given
@@ -69,20 +74,29 @@ class Device:
             put("overhead", parse_bytes("overhead", self.overhead))
         if self.overhead >= self.memory:
             raise UsageError(f"overhead leaves none of the device's {format_bytes(self.memory)}. Give a smaller one.")
+        if self.headroom == -1:
+            put("headroom", GPU_HEADROOM if self.kind == "cuda" else 0.0)
+        put("headroom", _share("headroom", self.headroom))
         for name in ("bandwidth", "link_bandwidth", "network_bandwidth", "link_latency", "network_latency"):
             put(name, finite_number(name, getattr(self, name), zero=name.endswith("latency")))
         put("per_machine", whole_number("per_machine", self.per_machine))
         put("units", 0 if self.units == 0 else whole_number("units", self.units, 2**20))
+        put("network_cards", 0 if self.network_cards == 0 else whole_number("network_cards", self.network_cards, 1024))
         put("capability", _capability(self.capability) if self.kind == "cuda" else None)
         put("flops", _pairs("flops", self.flops, PRECISIONS, zero=False))
-        put("factors", _pairs("factors", self.factors, tuple(FACTORS), zero=True))
+        put("factors", _pairs("factors", self.factors, (*FACTORS, *COMMUNICATION_FACTORS), zero=True))
         if "fp32" not in dict(self.flops):
             raise UsageError('flops needs an entry for fp32, as in {"fp32": 67e12, "bf16": 989e12}.')
 
     @property
     def usable_memory(self) -> int:
-        """The bytes left for tensors."""
+        """The bytes left for the allocator."""
         return self.memory - self.overhead
+
+    @property
+    def memory_budget(self) -> int:
+        """The bytes that tensors may fill, so that what the allocator reserves for them stays in `usable_memory`."""
+        return int(self.usable_memory / (1 + self.headroom))
 
     def peak_flops(self, dtype: object) -> float:
         """The dense peak for a dtype or its name. A precision without a unit of its own runs on the next wider."""
@@ -92,6 +106,26 @@ class Device:
                 return peaks["fp32"] / (2 if self.kind == "cpu" else 64)
             precision = _FALLBACKS.get(precision, "fp32")
         return peaks[precision]
+
+
+def fp32_lanes(capability: tuple[int, int] | None) -> int:
+    """The fp32 products that one multiprocessor starts in a cycle."""
+    return 128 if capability and capability > (8, 0) else 64
+
+
+def factors_of(device: Device) -> Mapping[str, float]:
+    """The factors of the device's kind, with its own in their place."""
+    return factors_for(device.kind, device.factors)
+
+
+def _share(name: str, value: object) -> float:
+    """A number below 1, or a percentage as text."""
+    number: object = value
+    if isinstance(value, str) and (match := re.fullmatch(r"\s*([0-9]*\.?[0-9]+)\s*(%?)\s*", value)):
+        number = float(match[1]) / (100 if match[2] else 1)
+    if isinstance(number, bool) or not isinstance(number, numbers.Real) or not 0 <= float(number) < 1:
+        raise UsageError(f"{name} is {value!r}. Give a share below 1, as in 0.05 or '5%'.")
+    return float(number)
 
 
 def _capability(value: Any) -> tuple[int, int]:

@@ -11,10 +11,10 @@ from fxcost.errors import FormatError, UsageError, unknown_name
 from fxcost.hardware.device import Device
 from fxcost.records.files import PathLike, read_text, write_atomically
 
-FORMAT, VERSION = "fxcost.device", 1
+FORMAT, VERSION = "fxcost.device", 2
 _LONGEST = 2**20
 _FIELDS = tuple(field.name for field in dataclasses.fields(Device))
-_COUNTS = ("version", "units", "per_machine")
+_COUNTS = ("version", "units", "per_machine", "network_cards")
 _QUANTITY = re.compile(r"([0-9][0-9_]*\.?[0-9]*(?:e[+-]?[0-9]+)?)\s*(\S*)", re.IGNORECASE)
 _PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15}
 _BYTE_RATES = {f"{prefix}b/s": scale for prefix, scale in _PREFIXES.items()}
@@ -23,6 +23,16 @@ _BYTE_RATES |= {f"{prefix}{unit}": scale / 8 for prefix, scale in _PREFIXES.item
 _FLOP_RATES = {f"{p}{unit}": scale for p, scale in _PREFIXES.items() for unit in ("flop/s", "flops", "flop", "ops")}
 _TIMES = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ns": 1e-9}
 _SMALLEST = 1e6  # a size or a rate below this was meant in larger units
+# Factors that version 2 split off from another. A version 1 file that gives the other has their time in it already.
+_SPLIT_OFF = {
+    "launch": ("library", "checkpoint"),
+    "matmul": ("shared_lanes",),
+    "strided": ("offsets",),
+    "cast": ("conversion",),
+    "softmax": ("softmax_passes",),
+    "norm": ("norm_passes", "statistics"),
+    "indexing": ("lookup", "loss_rows"),
+}
 
 
 def read_device(path: PathLike) -> Device:
@@ -69,7 +79,7 @@ def _lowered(table: dict[str, Any]) -> dict[str, Any]:
 def _device(table: dict[str, Any], stem: str) -> Device:
     if str(table.pop("format", FORMAT)).lower() != FORMAT:
         raise UsageError(f"This is not an {FORMAT} file. Give a device file.")
-    version = table.pop("version", VERSION)
+    version = table.pop("version", 1)
     if type(version) is not int or version < 1:
         raise UsageError(f"version must be a whole number such as {VERSION}, not {version!r}.")
     if version > VERSION:
@@ -81,7 +91,7 @@ def _device(table: dict[str, Any], stem: str) -> Device:
         raise UsageError(f"The key {missing[0]!r} is missing. A device needs memory, bandwidth and a [flops] table.")
     for key, value in table.items():
         if key.endswith("bandwidth"):
-            table[key] = _quantity(key, value, _BYTE_RATES, "900 GB/s", _SMALLEST)
+            table[key] = byte_rate(key, value)
         elif key.endswith("latency"):
             table[key] = _quantity(key, value, _TIMES, "10 us", 0)
             if table[key] >= 1:
@@ -91,10 +101,22 @@ def _device(table: dict[str, Any], stem: str) -> Device:
     if isinstance(table["flops"], dict):
         peaks = table["flops"].items()
         table["flops"] = {key: _quantity(key, peak, _FLOP_RATES, "67 TFLOP/s", _SMALLEST) for key, peak in peaks}
+    if version == 1 and isinstance(table.get("factors"), dict):
+        table["factors"] = _implied_factors(table["factors"]) | table["factors"]
     device = Device(**{"name": stem, **table})
     if device.memory < _SMALLEST:
         raise UsageError(f'memory is {device.memory} bytes. Give its unit, as in "{device.memory} GiB".')
     return device
+
+
+def _implied_factors(given: dict[str, Any]) -> dict[str, Any]:
+    implied = {name: 0.0 for old in given for name in _SPLIT_OFF.get(old, ())}
+    return implied | {"matmul_fp32": given["matmul"]} if "matmul" in given else implied
+
+
+def byte_rate(name: str, value: object) -> float:
+    """Bytes a second, from a number or from text such as "50 GB/s" or "400 Gb/s"."""
+    return _quantity(name, value, _BYTE_RATES, "900 GB/s", _SMALLEST)
 
 
 def _quantity(key: str, value: object, units: dict[str, float], example: str, smallest: float) -> float:

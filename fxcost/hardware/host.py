@@ -7,12 +7,12 @@ import platform
 import re
 from pathlib import Path
 
-from fxcost.hardware.device import Device
+from fxcost.hardware.device import Device, fp32_lanes
 
 _CORE_FLOPS = {"AVX512": 130e9, "AVX2": 85e9}  # fp32 matmul on one core of a recent server
 _OTHER_CORE_FLOPS = 50e9
 _CORE_BANDWIDTH, _SOCKET_BANDWIDTH = 20e9, 150e9
-_GPU_CLOCK, _GPU_BANDWIDTH_PER_UNIT = 1.7e9, 9e9
+_GPU_CLOCK, _GPU_BANDWIDTH_PER_UNIT = 1.7e9, 9e9  # where the driver reports no clocks
 
 
 def cache_folder() -> Path:
@@ -59,12 +59,15 @@ def describe_gpu(index: int | None = None) -> Device:
 
     found = torch.cuda.get_device_properties(index)
     units = found.multi_processor_count
-    fp32 = units * (256 if (found.major, found.minor) > (8, 0) else 128) * _GPU_CLOCK
+    clock = getattr(found, "clock_rate", 0) * 1e3 or _GPU_CLOCK
+    # The memory's clock is in kHz and its bus in bits, and each cycle carries two transfers.
+    bandwidth = 2 * getattr(found, "memory_clock_rate", 0) * 1e3 * getattr(found, "memory_bus_width", 0) / 8
+    fp32 = 2 * units * fp32_lanes((found.major, found.minor)) * clock
     tensor_cores = {7: {"fp16": 8 * fp32}}.get(found.major, {"tf32": 2 * fp32, "fp16": 4 * fp32, "bf16": 4 * fp32})
     return Device(
         found.name,
         memory=found.total_memory,
-        bandwidth=units * _GPU_BANDWIDTH_PER_UNIT,
+        bandwidth=bandwidth or units * _GPU_BANDWIDTH_PER_UNIT,
         flops={"fp32": fp32} | (tensor_cores if found.major >= 7 else {}),
         capability=(found.major, found.minor),
         units=units,

@@ -47,7 +47,8 @@ class JobResult(NamedTuple):
 def call_jobs(calls: Mapping[Counted, int], device: Device) -> list[Job]:
     jobs: dict[str, Job] = {}
     for (call, work), count in calls.items():
-        if estimate := op_time(call, work, device).seconds:
+        time = op_time(call, work, device)
+        if (estimate := time.seconds) and not time.communication:  # a collective cannot run on one rank alone
             signature = signature_of(call, device)
             count += jobs[signature].calls if signature in jobs else 0
             label = " ".join([call.op.overloadpacket.__name__.strip("_"), *map(str, call.inputs[:3])])

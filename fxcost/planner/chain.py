@@ -11,6 +11,7 @@ from fxcost.planner.costs import Costs
 from fxcost.planner.occupancy import StageMemory
 
 Regions = tuple[tuple[int, int], ...]
+GradientSizes = tuple[tuple[int, int], ...]  # each size in bytes, and how many gradients have it
 
 
 class Activation(NamedTuple):
@@ -33,6 +34,7 @@ class Shared(NamedTuple):
 class Chain:
     costs: Costs  # [kind of device, op]
     shared: Sequence[Shared]
+    gradients: GradientSizes
     activations: Sequence[Activation]
     working: np.ndarray  # [op]: the most that is alive while it runs, either way, beyond what is saved up to it
     crossing: np.ndarray  # [position]: the bytes sent forward

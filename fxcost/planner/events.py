@@ -3,11 +3,12 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from fxcost.errors import UsageError
-from fxcost.planner.schedules import B, F, I, W, order_of, placement
+from fxcost.planner.schedules import SPLIT_BACKWARD, B, F, I, W, order_of, placement
 from fxcost.records.plan import ACTION_KINDS
 
 MAX_ACTIONS = 4_000_000
@@ -19,6 +20,17 @@ def check_size(stages: int, microbatches: int) -> None:
             f"{stages:,} stages and {microbatches:,} micro-batches are above the limit of {MAX_ACTIONS:,} actions "
             "in a step. Use fewer of either."
         )
+
+
+class _Wave(NamedTuple):
+    """Actions that end on one tick. They do not wait for one another, so they are timed in one go."""
+
+    span: slice  # of their places
+    before: np.ndarray  # the place of the action before, on the same rank
+    source: np.ndarray  # the place of the action that sends its input
+    sent_before: np.ndarray  # the cuts over which those two send
+    sent_by_source: np.ndarray
+    work: np.ndarray  # 4 × stage + kind
 
 
 class Events:
@@ -83,39 +95,70 @@ class Events:
         return np.array(ends[:-1])
 
     @functools.cached_property
-    def _waves(self) -> tuple[np.ndarray, list[tuple[int, int, np.ndarray, np.ndarray, np.ndarray, np.ndarray]]]:
-        """Actions that end on one tick do not wait for one another, so each such wave is timed in one go."""
+    def _outgoing(self) -> np.ndarray:
+        """The cut over which each action sends to another rank. For none, it is the one past the last."""
+        cut = self.stage - (self.kind != F)
+        between_ranks = np.append(np.diff(self.placement) != 0, False)
+        return np.where(between_ranks[cut] & (self.kind != W), cut, self.stages - 1)
+
+    @functools.cached_property
+    def _waves(self) -> tuple[np.ndarray, list[_Wave]]:
+        """Each action's place among the waves, with one more for "no action", and the waves."""
         count = len(self.code)
         order = np.argsort(self.tick, kind="stable")
         place = np.append(np.argsort(order), count)
         before = np.arange(count) - 1
         before[self.offsets[:-1]] = -1
-        link = np.where(self.source < 0, self.stages - 1, self.stage - (self.kind == F))
-        columns = place[before[order]], place[self.source[order]], link[order], (4 * self.stage + self.kind)[order]
+        source = np.where(self.rank[self.source] == self.rank, -1, self.source)  # its own rank's order is enough
+        outgoing, work = np.append(self._outgoing, self.stages - 1), 4 * self.stage + self.kind
+        columns = [column[order] for column in (place[before], place[source], outgoing[before], outgoing[source], work)]
         edges = [0, *(np.flatnonzero(np.diff(self.tick[order])) + 1).tolist(), count]
-        waves = [(lo, hi, *(column[lo:hi] for column in columns)) for lo, hi in itertools.pairwise(edges)]
-        return place[:-1], waves  # type: ignore[return-value]
+        spans = itertools.starmap(slice, itertools.pairwise(edges))
+        return place, [_Wave(span, *(column[span] for column in columns)) for span in spans]
+
+    @functools.cached_property
+    def _last_sends(self) -> np.ndarray:
+        """[rank]: its last action that sends, or else its first."""
+        sending = np.where(self._outgoing < self.stages - 1, np.arange(len(self.code)), self.offsets[self.rank])
+        return np.maximum.reduceat(sending, self.offsets[:-1])
 
     @property
     def depth(self) -> int:
         return int(self.tick.max())
 
-    def ends(self, durations: np.ndarray, transfers: np.ndarray, of: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """When the actions `of` end, as [action, case], from durations [stage, kind, case] and transfers [cut, case].
+    def ends(self, durations: np.ndarray, transfers: np.ndarray) -> np.ndarray:
+        """When each action ends, as [action, case], from durations [stage, kind, case] and transfers [cut, case].
 
-        A transfer delays its receiver and occupies neither rank.
+        Each rank has a lane beside its device, on which its transfers leave one after another. A transfer delays its
+        receiver and the lane's next one, and occupies neither device.
         """
-        cases = durations.shape[-1]
-        durations = durations.reshape(-1, cases)
+        return self._run(durations, transfers)[0][self._waves[0][:-1]]
+
+    def finishes(self, durations: np.ndarray, transfers: np.ndarray) -> np.ndarray:
+        """[rank, case]: when its device and its lane are both free, so that a collective can take its turn."""
+        (ends, departures, transfers), place, last = self._run(durations, transfers), self._waves[0], self._last_sends
+        return np.maximum(ends[place[self.offsets[1:] - 1]], departures[place[last]] + transfers[self._outgoing[last]])
+
+    def _run(self, durations: np.ndarray, transfers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """By place, when each action ends and when its transfer starts; and the transfers, with a last one of zero."""
+        cases, (place, waves) = durations.shape[-1], self._waves
         transfers = np.concatenate([transfers, np.zeros((1, cases))])
-        place, waves = self._waves
-        ends = np.zeros((len(place) + 1, cases))
-        for lo, hi, before, source, link, work in waves:
-            start = ends.take(source, 0)
-            start += transfers.take(link, 0)
+        # A transfer that is shorter than every action that sends is gone before the next is ready.
+        backward = I if self.name in SPLIT_BACKWARD else B
+        queues = bool((transfers.max(axis=0) > durations[:, [F, backward]].min(axis=(0, 1))).any())
+        durations = durations.reshape(-1, cases)
+        ends = np.zeros((len(place), cases))
+        departures = np.zeros_like(ends) if queues else ends
+        for span, before, source, sent_before, sent_by_source, work in waves:
+            start = departures.take(source, 0)
+            start += transfers.take(sent_by_source, 0)
             np.maximum(start, ends.take(before, 0), out=start)
-            np.add(start, durations.take(work, 0), out=ends[lo:hi])
-        return ends[place[of]]
+            np.add(start, durations.take(work, 0), out=ends[span])
+            if queues:
+                np.maximum(
+                    ends[span], departures.take(before, 0) + transfers.take(sent_before, 0), out=departures[span]
+                )
+        return ends, departures, transfers
 
     def receives(self, rank: int) -> tuple[np.ndarray, np.ndarray]:
         """The actions of `rank` that need a message, and before which of its actions each receive is posted.

@@ -30,10 +30,11 @@ def floor_of(
     whole = forward * (1 + replayed) + own.backward
     weight = own.weight if name in SPLIT_BACKWARD else 0.0
     busy = 1 / (1 / np.maximum(count * whole + (count - 1) * own.accumulate, 1e-30)).sum()
+    busy += count * stages_per_rank * (3 if name in SPLIT_BACKWARD else 2) * min(cluster.action_times)
     idle = np.maximum(whole - 2 * weight, forward).min() * (ranks - 1) / ranks / stages_per_rank
     # With about as few micro-batches as ranks, unequal stages can hide more of the bubble.
     step = max(busy + 0.8 * count / (count + ranks) * idle, (whole - weight).min())
-    summing = min(pace for _, pace in cluster.reduction) * own.grads[0]
+    summing = cluster.summing(model.chain.gradients).min() * own.grads[0]
     return float(step + (own.optimizer.min() + summing) / ranks), overflow
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fxcost.planner.chain import GradientSizes
 from fxcost.planner.costs import Costs
 from fxcost.planner.events import Events
 from fxcost.planner.occupancy import FORWARD, HELD, SIZES, StageMemory, fullest_moments, peaks
@@ -27,8 +28,10 @@ class Cluster(NamedTuple):
     mesh: Mesh
     kinds: tuple[int, ...]  # of device, as the chain's costs number them
     limits: tuple[int, ...]
+    action_times: tuple[float, ...]  # each rank's seconds in the runtime itself, for each action
     link: Callable[[int, int], tuple[float, float]]
-    reduction: tuple[tuple[float, float], ...]  # each rank's sum over replicas, in the same form
+    summing: Callable[[GradientSizes], np.ndarray]  # [rank]: seconds for a byte, to sum such gradients over replicas
+    tie: Callable[[int, int], float]  # the further seconds to sum a gradient of these bytes that so many ranks hold
     resident: int  # the bytes of the batch, which every rank holds
 
 
@@ -60,6 +63,18 @@ class Pricing:
         self.repeats = 1 - 1 / events.microbatches  # the share of backwards that add to earlier gradients
         pairs = zip(events.placement[:-1].tolist(), events.placement[1:].tolist(), strict=True)
         self.links = np.array([cluster.link(*pair) for pair in pairs]).reshape(-1, 2)
+        self.summing = cluster.summing(self.chain.gradients)
+        self.action_times = np.array(cluster.action_times)[events.placement, None]
+
+    @cached_property
+    def ties(self) -> np.ndarray:
+        """[shared, how many ranks hold it]: the seconds that its sum takes beyond that over replicas."""
+        chain, ranks = self.chain, self.events.ranks
+        ties = np.zeros((len(chain.shared), ranks + 1))
+        for at in np.flatnonzero(chain.shared_costs.grads[0]).tolist():
+            for holders in range(2, min(len(chain.shared[at].users), ranks) + 1):
+                ties[at, holders] = max(self.cluster.tie(int(chain.shared_costs.grads[0, at]), holders), 0.0)
+        return ties
 
     @cached_property
     def moments(self) -> np.ndarray:
@@ -93,11 +108,8 @@ class Pricing:
         rank_costs = own[events.stages_of].sum(axis=1) + Costs(
             held @ chain.shared_costs.table[list(self.cluster.kinds)]
         )
-        grads, holders = chain.shared_costs.grads[0], held.sum(axis=0)
-        latency, pace = self.cluster.link(0, events.ranks - 1)
-        ties = (2 * (holders - 1) * (latency + grads / holders * pace) * (grads > 0)).sum(axis=1)
-        latency, pace = np.array(self.cluster.reduction).T[..., None]
-        replicas = latency + rank_costs.grads * pace
+        ties = self.ties[np.arange(len(chain.shared)), held.sum(axis=0)].sum(axis=1)
+        replicas = rank_costs.grads * self.summing[:, None]
         transfers = self.transfer(np.arange(events.stages - 1)[:, None], cuts[1:-1])
         return Prices(costs=costs, rank_costs=rank_costs, transfers=transfers, replica_sum=replicas, tie_sum=ties)
 
@@ -106,11 +118,14 @@ class Pricing:
         costs = prices.costs
         backward = costs.backward + self.repeats * costs.accumulate + replay
         weight = np.clip(costs.weight + self.repeats * costs.late_accumulate, 0, backward)
-        return np.stack([costs.forward, backward, backward - weight, weight], axis=1)
+        inputs = backward - weight + self.action_times
+        if self.split:  # the weight half is an action of its own
+            weight = weight + self.action_times
+        return np.stack([costs.forward + self.action_times, inputs + weight, inputs, weight], axis=1)
 
     def step_times(self, prices: Prices, replay: np.ndarray) -> np.ndarray:
         """Ranks sum their gradients as they finish, meet to share the loss, and step the optimizer."""
-        ends = self.events.ends(self.durations(prices, replay), prices.transfers, self.events.offsets[1:] - 1)
+        ends = self.events.finishes(self.durations(prices, replay), prices.transfers)
         optimizer = prices.rank_costs.optimizer.max(axis=0)
         return (ends + prices.replica_sum).max(axis=0) + prices.tie_sum + optimizer
 

@@ -49,8 +49,8 @@ def simulate(
     """Simulate one step, given each stage's times for one micro-batch.
 
     Where `weight` is given, `backward` is the time of the input gradient alone. `comm` is the time of
-    a transfer between ranks: one number, or one for each cut. `ranks` defaults to one for each stage,
-    or for each two under the schedules that loop or fold.
+    a transfer between ranks: one number, or one for each cut. A rank's transfers leave one after another,
+    beside its work. `ranks` defaults to one for each stage, or for each two under the schedules that loop or fold.
 
     >>> simulate("1f1b", forward=[1, 1], backward=[2, 2], microbatches=3).step_time
     12.0
@@ -72,7 +72,6 @@ def simulate(
     events = Events(name, ranks, stages // ranks, whole_number("microbatches", microbatches, MAX_MICROBATCHES))
 
     durations = np.array([forwards, np.add(backwards, weights), backwards, weights]).T
-    transfers = transfers * (np.diff(events.placement) != 0)
     ends = events.ends(durations[..., None], transfers[:, None])[:, 0]
     lengths = durations[events.stage, events.kind]
     step_time = float(ends.max())

@@ -19,6 +19,7 @@ _library.define(
 )
 _library.define("flex_attention(Tensor query, Tensor key, Tensor value) -> Tensor[]")
 _library.define("flex_attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value) -> Tensor[]")
+_library.define("enter_checkpoint() -> ()")
 _library.define("opaque(str name, Tensor[] inputs) -> Tensor[]")
 _library.define("opaque_backward(str name, Tensor[] inputs) -> Tensor[]")
 

@@ -33,7 +33,7 @@ class Timing:
     forward: float = 0.0
     backward: float = 0.0
     recompute: float = 0.0
-    bound: str = ""  # "compute", "memory" or "launch"; empty where no kernel runs
+    bound: str = ""  # "compute", "memory", "launch" or "link"; empty where no kernel runs
     measured: float = 0.0  # the seconds, of the three above, that come from measurements
     traffic: int = 0  # bytes read and written, all directions together
 
@@ -47,6 +47,15 @@ class Timing:
             self.measured + other.measured,
             self.traffic + other.traffic,
         )
+
+
+@dataclass(frozen=True, slots=True)
+class TimeError:
+    """How far predictions like this one were from real runs, as shares of the real time."""
+
+    median: float
+    high: float  # the 90th percentile
+    basis: str  # the runs that it was measured on
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,6 +173,7 @@ class DeviceSummary:
     memory: int  # what tensors may use
     peak_flops: float  # in the dtype that does most of the work
     bandwidth: float
+    headroom: int = 0  # further bytes, left free for what the allocator reserves
 
     def __post_init__(self) -> None:
         if min(self.memory, self.peak_flops, self.bandwidth) <= 0:
@@ -194,6 +204,7 @@ class ReportRecord:
     modules: tuple[ModuleRecord, ...]  # parents first; the model itself is named ""
     unknown_ops: dict[str, int]  # calls of each
     warnings: tuple[str, ...]
+    time_error: TimeError | None = None  # None where none has been measured
 
     def __post_init__(self) -> None:
         names = {module.name for module in self.modules}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fxcost.records.plan import Alternative, PlanRecord
-from fxcost.records.report import MEMORY_CATEGORIES, OpRecord, ReportRecord
+from fxcost.records.report import MEMORY_CATEGORIES, DeviceSummary, OpRecord, ReportRecord
 from fxcost.records.units import format_bytes, format_count, format_seconds
 from fxcost.render.outline import outline, rows
 
@@ -62,12 +62,23 @@ def _report_facts(report: ReportRecord) -> list[tuple[str, str, str]]:
             found.append((name, _quantity(cost.flops, "FLOPs"), remark))
     update = f"optimizer {format_seconds(report.optimizer_time)}, " if report.optimizer_time else ""
     found.append(("Step time", format_seconds(report.step_time), f"{update}{report.measured_share:.0%} measured"))
+    found += _error_facts(report)
     found.append(("Peak memory", format_bytes(report.memory.peak), _fit(report.memory.peak, report.device.memory)))
     if report.training:
         found.append(("Saved", format_bytes(report.memory.saved), "held for backward"))
     if report.memory.overhead:
         found.append(("Overhead", format_bytes(report.memory.overhead), "allowed for context and workspaces"))
-    return found
+    return found + _headroom_facts(report.device)
+
+
+def _error_facts(report: ReportRecord) -> list[tuple[str, str, str]]:
+    error = report.time_error
+    return [("Time error", f"{error.median:.0%}", f"9 in 10 within {error.high:.0%}: {error.basis}")] if error else []
+
+
+def _headroom_facts(device: DeviceSummary) -> list[tuple[str, str, str]]:
+    remark = f"left free, for an allocator that reserves {device.headroom / device.memory:.0%} more"
+    return [("Headroom", format_bytes(device.headroom), remark)] if device.headroom else []
 
 
 def _plan_facts(plan: PlanRecord) -> list[tuple[str, str, str]]:
@@ -76,9 +87,11 @@ def _plan_facts(plan: PlanRecord) -> list[tuple[str, str, str]]:
     return [
         ("Schedule", plan.schedule, f"{plan.microbatches} micro-batches of {plan.microbatch_size}{replicas}"),
         ("Step time", format_seconds(plan.step_time), f"{plan.measured_share:.0%} measured"),
+        *_error_facts(plan.report),
         ("Bubble", f"{plan.bubble:.1%}", "of a rank's time is idle"),
         ("MFU", f"{plan.mfu:.1%}", f"{plan.throughput:,.1f} samples/s"),
         ("Peak memory", format_bytes(fullest.memory.peak), _fit(fullest.memory.peak, fullest.limit)),
+        *(_headroom_facts(fullest.device) if fullest.limit == fullest.device.memory else ()),
     ]
 
 

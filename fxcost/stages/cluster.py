@@ -3,8 +3,12 @@
 import functools
 from collections.abc import Sequence
 
-from fxcost.hardware.device import Device
-from fxcost.hardware.links import all_reduce_time, link_between
+import numpy as np
+
+from fxcost.hardware.collectives import collective_time
+from fxcost.hardware.device import Device, factors_of
+from fxcost.hardware.links import link_between
+from fxcost.planner.chain import GradientSizes
 from fxcost.planner.pricing import Cluster
 from fxcost.records.mesh import Coordinates, Mesh
 
@@ -16,19 +20,39 @@ def cluster_of(devices: Sequence[Device], replicas: int, resident: int, memory_l
 
     @functools.cache
     def link(source: int, destination: int) -> tuple[float, float]:
-        ends = (mesh.process(Coordinates(pipeline=rank)) for rank in (source, destination))
-        found = link_between(devices[source], devices[destination], *ends)
+        sender, receiver = (mesh.process(Coordinates(pipeline=rank)) for rank in (source, destination))
+        found = link_between(devices[source], devices[destination], sender, receiver, transfers=replicas)
         return found.latency, 1 / found.bandwidth
 
-    def reduction(rank: int) -> tuple[float, float]:
-        ring = [devices[rank]] * replicas, mesh.group(Coordinates(pipeline=rank), "replicate")
-        return all_reduce_time(1, *ring), (all_reduce_time(2**30, *ring) - all_reduce_time(1, *ring)) / 2**30
+    @functools.cache
+    def summing(gradients: GradientSizes) -> np.ndarray:
+        """The runtime makes one all-reduce for each gradient."""
+        if replicas == 1 or not gradients:
+            return np.zeros(len(devices))
+        sizes, counts = np.array(gradients, float).T
+        seconds = [
+            collective_time("all-reduce", sizes, device, mesh.holders([rank])) @ counts
+            for rank, device in enumerate(devices)
+        ]
+        return np.array(seconds) / max(sizes @ counts, 1)
+
+    @functools.cache
+    def tie(nbytes: int, holders: int) -> float:
+        """The holders are taken to be spread evenly from the first rank to the last, and the slowest sets the pace."""
+        ranks = np.linspace(0, len(devices) - 1, holders).round().astype(int).tolist()
+        return max(
+            collective_time("all-reduce", float(nbytes), device, mesh.holders(ranks), alone=True)
+            - collective_time("all-reduce", float(nbytes), device, mesh.holders([0]))
+            for device in {devices[rank] for rank in ranks}
+        )
 
     return Cluster(
         mesh=mesh,
         kinds=tuple(map(kinds.index, devices)),
-        limits=tuple(memory_limit or device.usable_memory for device in devices),
+        limits=tuple(memory_limit or device.memory_budget for device in devices),
+        action_times=tuple(factors_of(device)["action"] for device in devices),
         link=link,
-        reduction=tuple(map(reduction, range(len(devices)))),
+        summing=summing,
+        tie=tie,
         resident=resident,
     )

@@ -1,7 +1,7 @@
 """From a tape and the times of its steps to the planner's chain of numbers."""
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,6 +32,7 @@ _TENSORS_A_SAMPLE = 72  # an optimizer is timed on so many, so that one tensor b
 class DeviceTimes(NamedTuple):
     device: Device
     timings: Sequence[Timing]  # one for each step
+    host_exposure: float = 1.0  # how much of a short kernel's launch the device waits for, in backward
 
 
 class CostedOps:
@@ -44,6 +45,7 @@ class CostedOps:
         self, tape: Tape, times: Sequence[DeviceTimes], optimizer: Optimizer | None, whole: bool = False
     ) -> None:
         self.tape, self.optimizer, self.devices = tape, optimizer, [each.device for each in times]
+        self._host_exposures = [each.host_exposure for each in times]
         self.name, roots = tape.name, seeds_of(tape)
         self.flow = flow = Dataflow(tape, tape.outputs if whole or not roots else roots, roots)
         if not flow.ops:
@@ -93,6 +95,7 @@ class CostedOps:
         chain = Chain(
             costs=costs,
             shared=[Shared(users, total) for users, total in groups.items() if users and total.table.any()],
+            gradients=tuple(Counter(spec.nbytes for spec in self.homes.trained([(0, len(flow.ops))])).items()),
             activations=activations,
             working=np.zeros(len(flow.ops)),
             crossing=crossing,
@@ -138,7 +141,8 @@ class CostedOps:
         for at, device in enumerate(self.devices):
             if one.kernels:
                 costs.optimizer[at] = optimizer_time(sample.traffic, sample.kernels, device) / _TENSORS_A_SAMPLE
-            costs.accumulate[at] = op_time(add, Work(0, spec.numel), device).seconds
+            adding = op_time(add, Work(0, spec.numel), device)
+            costs.accumulate[at] = adding.kernel + self._host_exposures[at] * adding.excess
         if late:
             costs.late_accumulate = costs.accumulate
         return costs

@@ -25,7 +25,7 @@ def broken(): raise KeyError("oops")
 def cli(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("fxcost.cli.hugging_face.exists", lambda name: False)  # no test reaches the network
+    monkeypatch.setattr("fxcost.models.hugging_face.exists", lambda name: False)  # no test reaches the network
     (tmp_path / "mine.py").write_text(FACTORIES)
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
 

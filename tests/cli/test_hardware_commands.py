@@ -11,6 +11,7 @@ from fxcost.costs.counts.rules import count
 from fxcost.costs.time.op_time import op_load, op_time
 from fxcost.hardware import probes
 from fxcost.hardware.catalogue import catalogue, resolve_device
+from fxcost.hardware.device import factors_of
 from fxcost.hardware.factors import FACTORS
 from fxcost.kernels import fused
 from fxcost.kernels.stopwatch import Stopwatch, Times
@@ -34,7 +35,7 @@ def test_devices_lists_the_catalogue_in_80_columns(capsys):
     assert main(["devices"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert set(catalogue()) <= {line.split()[0] for line in lines if line.strip()}
-    assert any(re.fullmatch(r"l4 +21.0 GiB +30.3 +121 +300 .* datasheet *", line) for line in lines)
+    assert any(re.fullmatch(r"l40s +42.9 GiB +91.6 +362 +864 .* datasheet *", line) for line in lines)
     assert max(map(len, lines)) <= 80
 
 
@@ -61,7 +62,8 @@ def test_the_probes_reach_every_factor_of_a_cpu():
     cpu = resolve_device("cpu")
     loads = [op_load(*each, cpu) for each in calibration._probe_calls(cpu)]
     reached = {name for load in loads for name in (*load.arithmetic, *load.memory, *load.serial)}
-    assert FACTORS.keys() - reached == {"launch", "latency", "optimizer", "interpolation", "unaligned"}
+    of_a_cpu = {name for name in FACTORS if factors_of(cpu)[name]}
+    assert of_a_cpu - reached == {"launch", "latency", "optimizer"}
 
 
 def test_calibrate_recovers_a_slower_machine_and_later_runs_use_it(monkeypatch):

@@ -305,3 +305,10 @@ def test_the_peak_on_a_real_gpu(name, autocast):
         del output
         optimizer.step()
     assert report.memory.peak == pytest.approx(torch.cuda.max_memory_allocated() - workspaces, rel=0.03)
+
+
+def test_a_gpu_adds_gradients_in_place():
+    """Each slice's gradient is as large as the whole. Liger's loop over experts peaks at two of them, not three."""
+    x = torch.empty(8, 2**20, device="meta", requires_grad=True)
+    report = fxcost.analyze(lambda x: sum(x[row].sum() for row in range(8)), x, device="h100", optimizer=None)
+    assert report.memory.peak / x.nbytes == pytest.approx(1 + 2, rel=0.01)

@@ -12,9 +12,10 @@ import fxcost
 from fxcost.costs.counts.work import Work
 from fxcost.costs.time.fit import Sample, Samples
 from fxcost.costs.time.measured import signature_of
-from fxcost.costs.time.op_time import factors_of, load_time, op_load, op_time, optimizer_time
+from fxcost.costs.time.op_time import OpTime, load_time, op_load, op_time, optimizer_time
 from fxcost.hardware.catalogue import catalogue, resolve_device
-from fxcost.hardware.factors import FACTORS, fitted
+from fxcost.hardware.device import factors_of
+from fxcost.hardware.factors import COMMUNICATION_FACTORS, FACTORS, fitted
 from fxcost.ir.specs import OpCall, TensorSpec
 
 aten = torch.ops.aten
@@ -58,8 +59,9 @@ def test_each_op_says_what_bounds_it():
     assert op_time(*mm(4096, 4096, 4096), H100).bound == "compute"
     assert op_time(*mm(1, 8192, 8192), H100).bound == "memory"
     assert op_time(*mm(8, 8, 8), H100).bound == "launch"
-    assert op_time(OpCall(aten.t.default, (x,), (), (x,)), Work(0, 0), H100) == (0, "", 0)
-    assert op_time(OpCall(aten.add.Tensor, (x, x), (), (x,)), None, H100)[1:] == ("memory", 3 * x.nbytes)
+    assert op_time(OpCall(aten.t.default, (x,), (), (x,)), Work(0, 0), H100) == OpTime()
+    add = op_time(OpCall(aten.add.Tensor, (x, x), (), (x,)), None, H100)
+    assert (add.bound, add.traffic) == ("memory", 3 * x.nbytes)
 
 
 def test_only_the_bytes_that_are_touched_count():
@@ -82,7 +84,7 @@ def test_fp32_follows_the_precision_setting():
     exact = seconds(case), signature_of(case[0], H100)
     try:
         torch.set_float32_matmul_precision("high")
-        assert seconds(case) == pytest.approx(exact[0] * 67 / 494.5, rel=0.1)
+        assert seconds(case) == pytest.approx(2 * seconds(mm(4096, 4096, 4096)), rel=0.1)  # half of bf16's peak
         assert signature_of(case[0], H100) != exact[1]
     finally:
         torch.set_float32_matmul_precision("highest")
@@ -158,4 +160,4 @@ def test_the_fit_recovers_known_factors_despite_an_outlier(name):
 
 
 def test_every_factor_has_a_value_for_each_kind():
-    assert all(factors.keys() == FACTORS.keys() for factors in fitted()["kinds"].values())
+    assert all(factors.keys() == {*FACTORS, *COMMUNICATION_FACTORS} for factors in fitted()["kinds"].values())

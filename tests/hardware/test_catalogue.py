@@ -1,14 +1,16 @@
 import dataclasses
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
 
 from fxcost import Device, FxcostError
-from fxcost.hardware.catalogue import calibration_path, catalogue, resolve_device
+from fxcost.hardware.catalogue import calibration_path, catalogue, configured, described_device, resolve_device
+from fxcost.hardware.datasheets import DATASHEETS
 from fxcost.hardware.device_file import write_device
-from fxcost.hardware.links import all_reduce_time, link_between
+from fxcost.hardware.links import link_between
 
 MINE = {"memory": "48 GiB", "bandwidth": 1e12, "flops": {"fp32": 1e13, "bfloat16": 1e14}}
 
@@ -25,6 +27,19 @@ MINE = {"memory": "48 GiB", "bandwidth": 1e12, "flops": {"fp32": 1e13, "bfloat16
         ("Tesla V100-SXM2-32GB", "v100"),
         ("NVIDIA GeForce RTX 4090", "rtx4090"),
         ("AMD Instinct MI300X", "mi300x"),
+        ("Tesla V100-SXM2-16GB", "v100-16gb"),
+        ("Tesla V100-PCIE-32GB", "v100-pcie"),
+        ("Tesla V100-PCIE-16GB", "v100-pcie-16gb"),
+        ("NVIDIA A100 80GB PCIe", "a100-pcie"),
+        ("NVIDIA A100-PCIE-40GB", "a100-pcie-40gb"),
+        ("NVIDIA H100 NVL", "h100-nvl"),
+        ("NVIDIA H200 NVL", "h200-nvl"),
+        ("NVIDIA A10", "a10"),
+        ("NVIDIA GeForce RTX 5090", "rtx5090"),
+        ("NVIDIA B300 SXM6 AC", "b300"),
+        ("h100-pcie-80gb", "h100-pcie"),
+        ("b200-180gb", "b200"),
+        ("4090", "rtx4090"),
         (" CPU ", "cpu"),
         (torch.device("cpu"), "cpu"),
     ],
@@ -37,8 +52,8 @@ def test_names_as_people_and_drivers_spell_them(spelling, name):
     ("spec", "words"),
     [
         ("h1000", "Did you mean h100"),
-        ("Tesla V100-SXM2-16GB", "Unknown device"),  # it must not be given the larger card's memory
-        ("NVIDIA H100 NVL", "TOML"),
+        ("NVIDIA A100 20GB", "Unknown device"),  # it must not be given the larger card's memory
+        ("NVIDIA A10G", "TOML"),
         ("absent.toml", "Cannot read"),
         ("cuda:99", "no GPU"),
         (3, "must be a name"),
@@ -55,7 +70,6 @@ def test_figures_are_the_datasheets():
     assert (h100.bandwidth, h100.capability) == (3350e9, (9, 0))
     assert 75 * 2**30 < h100.usable_memory < 80 * 2**30
     assert v100.peak_flops("bf16") == v100.peak_flops("tf32") == 15.7e12  # it has no unit for either
-    assert len(set(catalogue().values())) == 13
 
 
 def test_the_catalogue_needs_no_torch():
@@ -83,6 +97,9 @@ def test_the_cpu_is_the_calibrated_one_for_this_many_threads(tmp_path, monkeypat
         ({"flops": {"bf16": 1e14}}, "fp32"),
         ({"flops": {"fp32": 1e13, "bf61": 1}}, "bf61"),
         ({"flops": 1e13}, "must map"),
+        ({"headroom": 8}, "share below 1"),
+        ({"headroom": "lots"}, "5%"),
+        ({"network_cards": -2}, "network_cards"),
         ({"kind": "tpu"}, "cpu, cuda"),
         ({"capability": "hopper"}, "such as 9.0"),
     ],
@@ -100,6 +117,39 @@ def test_links_inside_and_between_machines():
     assert link_between(device, slower, 2, 3).time(1e9) == pytest.approx(0.02001)
     assert link_between(device, device, 3, 4).time(1e9) == pytest.approx(0.1001)
     assert link_between(device, device, 3, 3).time(1e9) == link_between(device, device, 0, 1).time(0) == 0
-    assert all_reduce_time(4e9, [device] * 4, range(4)) == pytest.approx(6 * 0.01001)
-    assert all_reduce_time(2e9, [device] * 2, [0, 4]) == pytest.approx(2 * 0.1001)
-    assert all_reduce_time(1e9, [device], [0]) == 0
+    two_cards = dataclasses.replace(device, network_cards=2)
+    assert link_between(two_cards, two_cards, 3, 4).bandwidth == 10e9
+    assert link_between(two_cards, two_cards, 0, 4, transfers=4).bandwidth == 5e9
+
+
+@pytest.mark.parametrize("name", catalogue())
+def test_no_link_is_faster_than_its_rating(name):
+    device, sheet = resolve_device(name), DATASHEETS[name]
+    assert 0.5 < device.link_bandwidth / (sheet.link * 1e9) < 1
+    assert 0.5 < device.network_bandwidth / (sheet.network * 1e9 / 8) < 1
+
+
+@pytest.mark.parametrize(("name", "gib"), [("h100", 79.11), ("a100", 79.14), ("a100-40gb", 39.38), ("h200", 139.8)])
+def test_memory_is_the_capacity_in_torchs_errors(name, gib):
+    assert resolve_device(name).memory / 2**30 == pytest.approx(gib, abs=0.01)
+
+
+def test_another_network():
+    h100 = resolve_device("h100")
+    assert configured(h100, "8x400Gb/s") == configured(h100, " 8 × 50 GB/s") == h100
+    shared = configured(h100, "100 Gbit/s")
+    assert (shared.network_cards, shared.network_bandwidth) == (1, h100.network_bandwidth / 4)
+    for wrong in ("fast", "400", "0x400Gb/s", "8x", True):
+        with pytest.raises(FxcostError, match="8x400Gb/s"):
+            configured(h100, wrong)
+
+
+def test_an_unknown_gpu_gets_the_figures_of_its_clocks(monkeypatch):
+    """An RTX A6000, whose datasheet says 768 GB/s and 38.7 TFLOP/s."""
+    clocks = {"clock_rate": 1_800_000, "memory_clock_rate": 8_001_000, "memory_bus_width": 384}
+    found = types.SimpleNamespace(
+        name="NVIDIA RTX A6000", major=8, minor=6, multi_processor_count=84, total_memory=47 * 2**30, **clocks
+    )
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: found)
+    device = described_device("cuda")
+    assert (device.bandwidth, device.peak_flops("fp32")) == pytest.approx((768e9, 38.7e12), rel=0.001)

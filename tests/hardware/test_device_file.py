@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from fxcost import Device, FxcostError
 from fxcost.hardware.catalogue import catalogue, resolve_device
+from fxcost.hardware.device import factors_of
 from fxcost.hardware.device_file import write_device
 
 TEXT = Path(__file__).with_name("device-v1.toml").read_text()
@@ -60,7 +61,7 @@ def test_files_as_people_write_them(content, tmp_path):
         ('"960 GB/s"', "960 GB/s", "in quotes"),
         ('memory = "48 GiB"', "", "'memory' is missing"),
         ("units = 142", "units = 142\nUnits = 1", "twice"),
-        ("version = 1", "version = 2", "Upgrade"),
+        ("version = 1", "version = 3", "Upgrade"),
         ("fxcost.device", "other", "not an fxcost.device"),
     ],
 )
@@ -92,3 +93,15 @@ def test_any_value_gives_a_device_or_our_error(line, value, tmp_path):
     with contextlib.suppress(FxcostError):
         device = read(tmp_path, "\n".join(lines))
         assert min(device.usable_memory, device.bandwidth, device.peak_flops("bf16")) > 0
+
+
+def test_the_factors_of_a_first_version_file_keep_their_meaning(tmp_path):
+    """Its launch time was that of every op, and its softmax had all passes in it."""
+    text = (
+        'memory = "48 GiB"\nbandwidth = 1e12\n[flops]\nfp32 = 1e13\n[factors]\nlaunch = 2e-5\nsoftmax = 2\nmatmul = 1.5'
+    )
+    for version in (1, 2):
+        (tmp_path / f"{version}.toml").write_text(f"version = {version}\n{text}")
+    old, new = (factors_of(resolve_device(tmp_path / f"{version}.toml")) for version in (1, 2))
+    assert (old["launch"], old["library"], old["softmax_passes"], old["matmul_fp32"]) == (2e-5, 0, 0, 1.5)
+    assert min(new["library"], new["softmax_passes"], old["norm_passes"]) > 0

@@ -1,5 +1,6 @@
 import itertools
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -46,6 +47,17 @@ def test_closed_forms(schedule, ways, idle, ranks, count):
     assert timeline.step_time == pytest.approx(9 * count + (ranks - 1) * idle)
 
 
+def test_a_slow_link_paces_the_pipeline():
+    """All eight activations cross one after another, and then all eight gradients."""
+    timeline = simulate("gpipe", forward=[1, 1], backward=[1, 1], comm=10, microbatches=8)
+    assert timeline.step_time == 2 * (1 + 8 * 10 + 1)
+
+
+def test_a_collective_waits_for_the_last_transfer():
+    finishes = Events("gpipe", 2, 1, 2).finishes(np.ones((2, 4, 1)), np.array([[10.0]]))
+    assert finishes[:, 0].tolist() == [44, 43]  # the second rank's last backward ends at 24
+
+
 @st.composite
 def shapes(draw):
     name = draw(st.sampled_from(SCHEDULES))
@@ -60,19 +72,21 @@ def test_each_action_starts_as_soon_as_its_rank_and_its_input_are_there(shape, r
     stages = ranks * ways
     f, b, w, comm = ([random.randint(0, 9) for _ in range(stages)] for _ in range(4))
     timeline = simulate(name, forward=f, backward=b, weight=w, comm=comm[:-1], microbatches=count, ranks=ranks)
-    done = {
-        (a.stage, a.kind.replace("I", "B"), a.microbatch): (rank, a.end)
-        for rank, own in enumerate(timeline.actions)
-        for a in own
-    }
-    assert done.keys() >= set(itertools.product(range(stages), "FB", range(count)))
+    done, arrives = {}, {}
     for rank, own in enumerate(timeline.actions):
+        lane, held = 0, {a.stage for a in own}
+        for a in own:
+            key, peer = (a.stage, a.kind.replace("I", "B"), a.microbatch), a.stage + (1 if a.kind == "F" else -1)
+            done[key], arrives[key] = (rank, a.end), a.end
+            if a.kind != "W" and 0 <= peer < stages and peer not in held:
+                arrives[key] = lane = max(lane, a.end) + comm[min(a.stage, peer)]
+    assert done.keys() >= set(itertools.product(range(stages), "FB", range(count)))
+    for own in timeline.actions:
         free = 0
         for stage, kind, index, start, end in own:
             peer = stage - 1 if kind == "F" else stage + 1
             if kind != "W" and 0 <= peer < stages:
-                sender, sent = done[peer, kind.replace("I", "B"), index]
-                free = max(free, sent + comm[min(stage, peer)] * (sender != rank))
+                free = max(free, arrives[peer, kind.replace("I", "B"), index])
             if kind != "F":
                 assert start >= done[stage, "B" if kind == "W" else "F", index][1]
             assert (start, end - start) == (

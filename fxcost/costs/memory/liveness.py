@@ -59,6 +59,7 @@ class Liveness:
         self.by_step: dict[Step, StepMemory] = {step: StepMemory() for step in steps}
         self.actions: list[Action] = backward_pass(steps, seeds, regions)
         self.saved, self._stepper = 0, optimizer
+        self._on_gpu = tape.backend.kind == "cuda"
         self._steps, self._outputs, self._seeds = steps, set(outputs), seeds
         self._regions, self._eager, self._grads_exist = regions or {}, eager, grads_exist
         self._live: dict[Storage, Live] = {}
@@ -159,7 +160,10 @@ class Liveness:
         for value, grad, arrived, total in zip(step.inputs, effect.grads, grads, action.sums, strict=True):
             if grad and arrived:
                 spec = grad.spec
-                if total:
+                if total and self._sums_in_place(*self._pending[value], total.results[0]):
+                    ledger.release(arrived)
+                    arrived, spec = self._pending[value]
+                elif total:
                     parts, spec = (self._pending[value][0], arrived), total.results[0]
                     arrived = ledger.allocate(spec.nbytes, TEMPORARIES, f"{step.name} (sum of gradients)")
                     for part in parts:
@@ -169,6 +173,12 @@ class Liveness:
             if value.producer not in self.by_step and self._last_gradient.get(value) is step:
                 self.accumulate(value, *self._pending.pop(value))
         self._mark("backward", step)
+
+    def _sums_in_place(self, first: Live, spec: TensorSpec, total: TensorSpec) -> bool:
+        """Autograd adds onto a dense gradient that nothing else holds. Under a dispatch mode it does not, and that is
+        how a CPU's memory is checked, so there the sum is taken to be a new tensor.
+        """
+        return self._on_gpu and first.holders == 1 and spec.dense and spec.dtype == total.dtype
 
     def accumulate(self, leaf: Value, grad: Live, spec: TensorSpec) -> None:
         """A leaf takes its finished gradient as it is, unless that has another layout or another owner."""

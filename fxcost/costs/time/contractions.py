@@ -5,8 +5,8 @@ import math
 
 import torch
 
-from fxcost.costs.time.load import Load, channels_last, round_up, stored_bytes
-from fxcost.hardware.device import Device
+from fxcost.costs.time.load import LIBRARY_CALL, Load, channels_last, round_up, stored_bytes
+from fxcost.hardware.device import Device, fp32_lanes
 from fxcost.ir.specs import OpCall, TensorSpec
 
 _TILES = ((128, 256), (256, 128), (128, 128), (64, 128), (128, 64), (64, 64), (32, 64), (64, 32), (32, 32))
@@ -57,13 +57,16 @@ def matmul_load(call: OpCall, macs: int, device: Device) -> Load:
     k = -(-macs // max(math.prod(result), 1))
     operands = [spec for spec in call.inputs if len(spec.shape) > 1] or call.inputs
     dtype = max(operands, key=stored_bytes).dtype if operands else torch.float32
-    seconds = _tiled_seconds(math.prod(batch), m, n, k, matmul_precision(dtype, device), device)
+    precision = matmul_precision(dtype, device)
+    seconds = _tiled_seconds(math.prod(batch), m, n, k, precision, device)
     arithmetic = {"matmul": seconds}
+    if device.kind == "cuda" and precision == torch.float32:
+        arithmetic = {"matmul_fp32": seconds, "shared_lanes": seconds if fp32_lanes(device.capability) > 64 else 0.0}
     matrices = [spec for spec in (*operands, *call.results) if len(spec.shape) > 1 and min(spec.shape[-2:]) > 1]
     pitches = [max(spec.stride[-2:]) for spec in matrices]
     if dtype.itemsize < 4 and any(pitch * dtype.itemsize % 16 for pitch in pitches if pitch > 1):
         arithmetic["unaligned"] = seconds
-    return Load(arithmetic, {"matmul_memory": traffic / device.bandwidth}, traffic)
+    return Load(arithmetic, {"matmul_memory": traffic / device.bandwidth}, traffic, host=LIBRARY_CALL)
 
 
 def convolution_load(call: OpCall, device: Device) -> Load:
@@ -87,7 +90,7 @@ def convolution_load(call: OpCall, device: Device) -> Load:
         factor = "depthwise" + "_backward" * (mask is not None) + "_last" * last
         memory = {"depthwise_memory" + "_last" * last: streaming}
         arithmetic = {factor: passes * 2 * output.numel * taps / device.peak_flops("fp32")}
-        return Load(arithmetic, memory, traffic, passes + len(serial), serial)
+        return Load(arithmetic, memory, traffic, passes + len(serial), serial, LIBRARY_CALL)
     precision = "tf32" if weight.dtype == torch.float32 else weight.dtype  # cuDNN's default
     if groups == 1 and any(n > 4 and n * weight.dtype.itemsize % 16 for n in (outer, inner)):
         serial["padding"] = 2 * streaming
@@ -104,7 +107,7 @@ def convolution_load(call: OpCall, device: Device) -> Load:
     if device.kind == "cpu":
         serial["filter_layout"] = passes * weight.nbytes / device.bandwidth
     memory = {"convolution_memory": streaming}
-    return Load(arithmetic, memory, traffic, passes + len(serial), serial)
+    return Load(arithmetic, memory, traffic, passes + len(serial), serial, LIBRARY_CALL)
 
 
 def attention_load(call: OpCall, device: Device) -> Load:
@@ -132,7 +135,9 @@ def attention_load(call: OpCall, device: Device) -> Load:
         "attention_backward": seconds * backward,
         "scores": _SCORE_FLOPS * scores / device.peak_flops("fp32"),
     }
-    return Load(arithmetic, {"attention_memory": traffic / device.bandwidth}, traffic, 3 if backward else 1)
+    return Load(
+        arithmetic, {"attention_memory": traffic / device.bandwidth}, traffic, 3 if backward else 1, host=LIBRARY_CALL
+    )
 
 
 def recurrent_load(call: OpCall, macs: int, device: Device) -> Load:

@@ -2,9 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from fxcost.ir.specs import TensorSpec
+
+Seconds = TypeVar("Seconds", float, np.ndarray)
 
 
 class Load(NamedTuple):
@@ -15,19 +19,29 @@ class Load(NamedTuple):
     traffic: int  # bytes read and written
     kernels: int = 1
     serial: Mapping[str, float] = {}  # work in passes of its own, which overlaps with nothing
-    launches: int = 1  # calls from Python
+    host: Mapping[str, float] = {"launch": 1}  # calls that the host makes
+    communication: float = 0.0  # seconds on a link, which no factor of ops scales
 
 
-def combine(kind: str, arithmetic: Any, memory: Any, serial: Any, latency: Any, launch: Any) -> Any:
-    """One op's seconds from its parts. The parts may be arrays, so that fitting runs this very formula.
+LIBRARY_CALL = {"launch": 1, "library": 1}
 
-    A CPU does one thing after another. A GPU overlaps arithmetic with memory, imperfectly where they are near
-    equal, and runs while the host launches what comes next.
+
+def kernel_seconds(kind: str, arithmetic: Seconds, memory: Seconds, serial: Seconds) -> Seconds:
+    """One op's time on the device. The parts may be arrays, so that fitting runs this very formula.
+
+    A CPU does one thing after another. A GPU overlaps arithmetic with memory, imperfectly where they are near equal.
     """
     if kind == "cpu":
-        return launch + latency + arithmetic + memory + serial
-    kernel = latency + serial + (arithmetic**3 + memory**3) ** (1 / 3)
-    return (kernel + launch + abs(kernel - launch)) / 2
+        return arithmetic + memory + serial
+    return serial + (arithmetic**3 + memory**3) ** (1 / 3)
+
+
+def sustained(load: Load, share: float = 1.0) -> Load:
+    """`load` in a long run, in which the power limit slows its contractions. `share` is 0 for a burst."""
+    arithmetic = load.arithmetic
+    tensor_cores = sum(arithmetic.get(name, 0.0) for name in ("matmul", "attention", "convolution"))
+    slowed = {"sustained": share * tensor_cores, "sustained_fp32": share * arithmetic.get("matmul_fp32", 0.0)}
+    return load._replace(arithmetic={**arithmetic, **slowed})
 
 
 def stored_bytes(spec: TensorSpec) -> int:

@@ -6,14 +6,12 @@ from typing import Any
 
 import torch
 
-from fxcost.costs.counts.counting import Calls, Counted
+from fxcost.costs.counts.counting import Counted
 from fxcost.costs.memory.optimizers import Optimizer, OptimizerCost
 from fxcost.costs.time.contractions import matmul_precision
-from fxcost.costs.time.load import combine
-from fxcost.costs.time.op_time import OpTime, factors_of, op_time
-from fxcost.hardware.device import Device
+from fxcost.costs.time.op_time import OpTime, op_time
+from fxcost.hardware.device import Device, factors_of
 from fxcost.ir.specs import OpCall, TensorSpec
-from fxcost.records.report import Timing
 
 
 class Clock:
@@ -21,32 +19,23 @@ class Clock:
 
     def __init__(self, device: Device, measured: Mapping[str, float]) -> None:
         self._device, self._measured = device, measured
-        self._calls: dict[int, tuple[Counted, OpTime, bool]] = {}
-        self._steps: dict[tuple[int, ...], tuple[tuple[Calls, ...], Timing]] = {}
+        self._calls: dict[tuple[int, float], tuple[Counted, OpTime]] = {}
 
-    def time(self, counted: Counted) -> tuple[OpTime, bool]:
-        """One call's time, and whether it is measured."""
-        if id(counted) not in self._calls:
-            time, device = op_time(*counted, self._device), self._device
-            alone = self._measured.get(signature_of(counted.call, device)) if self._measured and time.bound else None
-            if alone:  # in a step, the host also has modules to call and a backward graph to build
-                time = time._replace(seconds=combine(device.kind, 0, 0, alone, 0, factors_of(device)["launch"]))
-            self._calls[id(counted)] = counted, time, bool(alone)
-        return self._calls[id(counted)][1:]
+    def time(self, counted: Counted, sustained_share: float) -> OpTime:
+        key = id(counted), sustained_share
+        if key not in self._calls:
+            self._calls[key] = counted, self._time(counted, sustained_share)
+        return self._calls[key][1]
 
-    def timing(self, forward: Calls, backward: Calls, recompute: Calls) -> Timing:
-        """One step's time. Its longest call says what bounds it."""
-        directions = forward, backward, recompute
-        key = tuple(map(id, directions))
-        if key not in self._steps:
-            times = [[self.time(counted) for counted in calls] for calls in directions]
-            seconds = [sum(time.seconds for time, _ in each) + 0.0 for each in times]
-            every = [pair for each in times for pair in each]
-            bound = max(time for time, _ in every).bound if every else ""
-            measured = sum(time.seconds for time, is_measured in every if is_measured) + 0.0
-            traffic = sum(time.traffic for time, _ in every)
-            self._steps[key] = directions, Timing(seconds[0], seconds[1], seconds[2], bound, measured, traffic)
-        return self._steps[key][1]
+    def _time(self, counted: Counted, sustained_share: float) -> OpTime:
+        device = self._device
+        time = op_time(*counted, device, sustained_share)
+        alone = self._measured.get(signature_of(counted.call, device)) if self._measured and time.bound else None
+        if not alone:
+            return time
+        if device.kind == "cpu":  # in a step, it also has modules to call and a backward graph to build
+            return time._replace(kernel=alone + factors_of(device)["launch"], measured=True)
+        return time._replace(kernel=alone, communication=0.0, measured=True)
 
     def paced_for(self, optimizer: Optimizer | None, cost: OptimizerCost) -> Device | None:
         """The device with the factor that gives this step its measured time, so that parts of it can be timed too."""

@@ -1,33 +1,50 @@
 """The analytic time of one ATen call: its load on the device, scaled by the device's factors."""
 
-import functools
 from typing import NamedTuple
 
+from fxcost.costs.counts.rules.collectives import COLLECTIVE_OF
 from fxcost.costs.counts.work import Work
+from fxcost.costs.time.communication import collective_load
 from fxcost.costs.time.contractions import attention_load, convolution_load, matmul_load, recurrent_load
-from fxcost.costs.time.load import Load, combine
+from fxcost.costs.time.load import Load, kernel_seconds, sustained
 from fxcost.costs.time.streams import family_of, stream_load
-from fxcost.hardware.device import Device
-from fxcost.hardware.factors import fitted
+from fxcost.hardware.device import Device, factors_of
 from fxcost.ir.specs import OpCall
-from fxcost.torch_compat.internals import written_arguments
+from fxcost.probing.stand_ins import own
+from fxcost.torch_compat.internals import op_name, written_arguments
 
 _CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "recurrent_backward")
 _ATTENTION = ("_scaled_dot_product", "flex_attention")
+_FAMILIES = dict.fromkeys(("matmul_memory", "attention_memory", "recurrent_memory"), "matmul")
+_FAMILIES |= dict.fromkeys(("convolution_memory", "depthwise_memory", "depthwise_memory_last"), "convolution")
 _MAPPED_BYTES = 32 * 2**20  # glibc maps each block of this size or more afresh
 
 
 class OpTime(NamedTuple):
-    seconds: float
-    bound: str  # "compute", "memory" or "launch"; empty where no kernel runs
-    traffic: int  # bytes read and written
+    kernel: float = 0.0  # on the device
+    host: float = 0.0  # to launch it, while a GPU works on earlier ones; a CPU's is part of `kernel`
+    communication: float = 0.0  # on a link
+    bound: str = ""  # what limits the kernel: "compute", "memory", "launch" or "link"; empty where none runs
+    traffic: int = 0  # bytes read and written
+    family: str = "memory"  # or "matmul" or "convolution"
+    measured: bool = False
+
+    @property
+    def excess(self) -> float:
+        """How long the device would wait for the next launch, if the host were not ahead."""
+        return max(self.host - self.kernel - self.communication, 0.0)
+
+    @property
+    def seconds(self) -> float:
+        """Its time in a run of calls like itself."""
+        return self.kernel + self.communication + self.excess
 
 
-def op_time(call: OpCall, work: Work | None, device: Device) -> OpTime:
+def op_time(call: OpCall, work: Work | None, device: Device, sustained_share: float = 0.0) -> OpTime:
     """How long `call` takes on `device`. An unknown op, whose `work` is None, is charged for its bytes."""
     load = op_load(call, work, device)
-    return OpTime(0.0, "", 0) if load is None else load_time(load, device)
+    return OpTime() if load is None else load_time(sustained(load, sustained_share), device)
 
 
 def optimizer_time(nbytes_moved: int, kernels: int, device: Device) -> float:
@@ -36,19 +53,18 @@ def optimizer_time(nbytes_moved: int, kernels: int, device: Device) -> float:
 
 
 def optimizer_load(nbytes_moved: int, kernels: int, device: Device) -> Load:
-    return Load(
-        {},
-        {"optimizer": nbytes_moved / device.bandwidth},
-        nbytes_moved,
-        kernels,
-        launches=kernels * (device.kind == "cuda"),
-    )
+    host = {"launch": kernels} if device.kind == "cuda" else {}
+    return Load({}, {"optimizer": nbytes_moved / device.bandwidth}, nbytes_moved, kernels, host=host)
 
 
 def op_load(call: OpCall, work: Work | None, device: Device) -> Load | None:
     """What `call` asks of `device`, or None if it runs no kernel."""
     if family_of(call.op) == "free":
         return None
+    if call.op is own.enter_checkpoint.default:
+        return Load({}, {}, 0, kernels=0, host={"checkpoint": 1})
+    if op_name(call.op) in COLLECTIVE_OF:
+        return collective_load(call, device)
     name = call.op.overloadpacket.__name__
     if name in _CONVOLUTIONS:
         load = convolution_load(call, device)
@@ -68,17 +84,19 @@ def op_load(call: OpCall, work: Work | None, device: Device) -> Load | None:
 
 def load_time(load: Load, device: Device) -> OpTime:
     factors = factors_of(device)
-    arithmetic, memory, serial = (
-        sum(factors[name] * seconds for name, seconds in part.items())
-        for part in (load.arithmetic, load.memory, load.serial)
+    arithmetic, memory, serial, host = (
+        sum(factors[name] * amount for name, amount in part.items())
+        for part in (load.arithmetic, load.memory, load.serial, load.host)
     )
-    latency, launch = load.kernels * factors["latency"], load.launches * factors["launch"]
-    parts = {"compute": arithmetic, "memory": memory + serial, "launch": max(latency, launch)}
-    seconds = combine(device.kind, arithmetic, memory, serial, latency, launch)
-    return OpTime(seconds, max(parts, key=parts.__getitem__), load.traffic)
-
-
-@functools.lru_cache(maxsize=64)
-def factors_of(device: Device) -> dict[str, float]:
-    """The factors of the device's kind, with its own in their place."""
-    return fitted()["kinds"][device.kind] | dict(device.factors)
+    fixed = load.kernels * factors["latency"]
+    if device.kind == "cpu":
+        fixed, host = fixed + host, 0.0
+    parts = {"compute": arithmetic, "memory": memory + serial, "launch": fixed, "link": load.communication}
+    return OpTime(
+        kernel=kernel_seconds(device.kind, arithmetic, memory, serial + fixed),
+        host=host,
+        communication=load.communication,
+        bound=max(parts, key=parts.__getitem__) if any(parts.values()) else "",
+        traffic=load.traffic,
+        family=next((_FAMILIES[name] for name in load.memory if name in _FAMILIES), "memory"),
+    )

@@ -6,10 +6,12 @@ import re
 
 import torch
 
+from fxcost.costs.counts.rules.collectives import WAITS, WRAPPERS
+from fxcost.costs.time.kernel_work import with_kernel_work
 from fxcost.costs.time.load import Load, channels_last, stored_bytes
 from fxcost.hardware.device import Device
 from fxcost.ir.specs import OpCall, TensorSpec
-from fxcost.torch_compat.internals import OpOverload, written_arguments
+from fxcost.torch_compat.internals import OpOverload, op_name, written_arguments
 
 # The first pattern that matches an op's whole name gives its family. What matches none is pointwise.
 _FAMILIES = (
@@ -34,6 +36,7 @@ _FAMILIES = (
 )
 _SHARED_FACTORS = {"fill": "pointwise", "gather": "indexing", "scatter": "indexing", "sort": "reduction"}
 _TRANSCENDENTAL_FLOPS = 16
+_READING_BACK = {"launch": 2}  # the call, and a copy to the host that it waits for
 _RANDOM_FLOPS = 32
 _PLAIN_POWERS = (0, 1, 2, 3, 0.5, -0.5, -1, -2)  # which torch works out without a logarithm
 
@@ -41,16 +44,24 @@ _PLAIN_POWERS = (0, 1, 2, 3, 0.5, -0.5, -1, -2)  # which torch works out without
 @functools.cache
 def family_of(op: OpOverload) -> str:
     name = op.overloadpacket.__name__
-    if op.is_view or torch.Tag.inplace_view in op.tags:
+    if op.is_view or torch.Tag.inplace_view in op.tags or op_name(op) in WAITS | WRAPPERS:
         return "free"
     return next((family for family, pattern in _FAMILIES if re.fullmatch(pattern, name)), "pointwise")
+
+
+def synchronises(call: OpCall) -> bool:
+    """Whether the host must read a value from the device, and so waits until it has caught up."""
+    if call.op is torch.ops.aten.index.Tensor:
+        return any(spec.dtype in (torch.bool, torch.uint8) for spec in call.inputs[1:])
+    return torch.Tag.data_dependent_output in call.op.tags or torch.Tag.dynamic_output_shape in call.op.tags
 
 
 def stream_load(call: OpCall, device: Device) -> Load:
     """Bytes read and written, under the factor of the op's family, and arithmetic where there is much of it."""
     family, inputs, results = family_of(call.op), call.inputs, call.results
+    host = _READING_BACK if device.kind == "cuda" and synchronises(call) else {"launch": 1}
     if not results:
-        return Load({}, {}, 0)
+        return Load({}, {}, 0, host=host)
     last = channels_last(max(inputs + results, key=stored_bytes))
     if family in ("batch_norm", "pooling"):
         factor = family + "_last" * last
@@ -59,7 +70,8 @@ def stream_load(call: OpCall, device: Device) -> Load:
     else:
         factor = _SHARED_FACTORS.get(family, family)
     traffic = _traffic(call, family)
-    return Load(_arithmetic(call, family, last, device), {factor: traffic / device.bandwidth}, traffic)
+    load = Load(_arithmetic(call, family, last, device), {factor: traffic / device.bandwidth}, traffic, host=host)
+    return with_kernel_work(load, call, family, factor, device) if device.kind == "cuda" else load
 
 
 def _traffic(call: OpCall, family: str) -> int:

@@ -5,6 +5,7 @@ import torch
 from fxcost.costs.counts.registry import RULES
 from fxcost.costs.counts.rules import (
     attention,
+    collectives,
     contractions,
     movement,
     pointwise,
@@ -17,7 +18,17 @@ from fxcost.costs.counts.work import FREE, Work
 from fxcost.ir.specs import OpCall
 from fxcost.torch_compat.internals import op_name
 
-__all__ = ["attention", "contractions", "count", "movement", "recurrent", "reductions", "solvers", "spatial"]
+__all__ = [
+    "attention",
+    "collectives",
+    "contractions",
+    "count",
+    "movement",
+    "recurrent",
+    "reductions",
+    "solvers",
+    "spatial",
+]
 
 
 def count(call: OpCall) -> Work | None:

@@ -1,0 +1,18 @@
+"""Finding the process group that a collective in a graph names."""
+
+import torch
+import torch.distributed as dist
+
+
+def group_ranks(group: object) -> tuple[int, ...] | None:
+    """The global ranks of a group, given as itself, by its name or boxed for an op. None if it does not exist here."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    try:
+        if isinstance(group, str):
+            group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+        elif isinstance(group, torch.ScriptObject):
+            group = dist.ProcessGroup.unbox(group)
+        return tuple(dist.get_process_group_ranks(group))  # type: ignore[arg-type]
+    except (RuntimeError, KeyError):
+        return None
