@@ -20,7 +20,7 @@ MOST_ENUMERATED = 1_500_000  # partitions × actions
 STAGE_RANGES = 80_000  # that one round of dynamic programming prices
 POLISH_WORK = 12_000_000  # partitions × actions
 POLISH_ROUNDS = 12
-FEW_STAGES = 8
+FEW_STAGES = 4
 STEPS = (1, -1, 2, -2, 3, -3, 5, -5, 8, -8)
 
 
@@ -207,10 +207,10 @@ def _moves(pricing: Pricing, positions: np.ndarray, path: np.ndarray) -> np.ndar
         near = np.searchsorted(smooth, path[cut])
         for target in (*(path[cut] + step for step in STEPS), *smooth[max(near - 1, 0) : near + 1]):
             moves.append(np.concatenate([path[:cut], [target], path[cut + 1 :]]))
-    # With few micro-batches the step is one long path, which may shorten only if a whole stage moves.
+    # With few micro-batches the step is one long path, which may shorten only if several cuts move at once.
     if events.microbatches <= events.stages <= FEW_STAGES:
-        for cut, step in itertools.product(range(1, events.stages - 1), STEPS[:4]):
-            moves.append(np.concatenate([path[:cut], path[cut : cut + 2] + step, path[cut + 2 :]]))
+        together = itertools.product((0, *STEPS[:4]), repeat=events.stages - 1)
+        moves += [path + np.array((0, *steps, 0)) for steps in together]
     shifts = []
     for heavy, light in itertools.product(order[:3], dict.fromkeys([*order[-6:], 0, events.stages - 1])):
         run = slice(min(heavy, light) + 1, max(heavy, light) + 1)
