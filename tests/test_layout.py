@@ -9,7 +9,7 @@ ROOT = Path(__file__).parent.parent
 BASE = {"errors", "records"}
 TAPES = {"torch_compat", "ir"}
 COSTING = TAPES | {"probing", "hardware", "costs"}
-BELOW_PASSES = COSTING | {"capture", "planner", "stages", "kernels"}
+BELOW_PASSES = COSTING | {"capture", "planner", "stages", "sharding", "kernels"}
 MAY_IMPORT = {
     "records": set(),
     "hardware": set(),
@@ -21,6 +21,7 @@ MAY_IMPORT = {
     "capture": TAPES | {"probing"},
     "costs": COSTING,
     "stages": COSTING | {"planner"},
+    "sharding": COSTING,
     "kernels": COSTING,
     "models": TAPES | {"capture"},
     "passes": BELOW_PASSES,

@@ -21,7 +21,6 @@ from fxcost.recipe.rewrites import records_of
 from fxcost.records.plan import Alternative, PlanRecord, RankRecord, StageRecord
 from fxcost.records.report import DeviceSummary, Memory
 from fxcost.records.units import format_bytes, format_seconds
-from fxcost.runtime.losses import coupling_warnings
 from fxcost.stages.costing import CostedOps
 from fxcost.stages.placement import fingerprint, planned_stages
 
@@ -75,7 +74,7 @@ def plan_record(
         needs_loss_fn=recipe.loss_fn is not None,
         autocast=None if recipe.autocast is None else str(recipe.autocast).removeprefix("torch."),
         opaque=tuple(dict.fromkeys(step.module for step in tape.steps if isinstance(step.func, graph_ops.Opaque))),
-        warnings=(*notes, *coupling_warnings(tape, example.size, events.microbatches * replicas)),
+        warnings=tuple(notes),
     )
 
 

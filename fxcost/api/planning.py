@@ -25,6 +25,7 @@ from fxcost.passes.partition_stages import Partition, costed_ops, follow_stages,
 from fxcost.planner.choices import Choices
 from fxcost.planner.layouts import best_layouts
 from fxcost.planner.search import BatchSharing
+from fxcost.recipe.microbatches import planning_warnings
 from fxcost.recipe.options import LossFn, Recipe, Rules
 from fxcost.recipe.rewrites import Passes
 from fxcost.recipe.road import annotate
@@ -135,6 +136,8 @@ def plan_over(
     size, (graph_module, costed) = next(item for item in sizes.traced.items() if item[1][1].chain is chain)
     example = inputs.part(0, size)
     notes = [f"No smaller micro-batch could be traced: {sizes.refused[at]}" for at in sizes.blocking(size)]
+    tapes = {size: costed.tape for size, (_, costed) in sizes.traced.items()}
+    notes += planning_warnings(model, inputs, size, recipe, tapes)
     label_stages(graph_module, Partition(costed, layouts, devices, choices))
     record = plan_record(graph_module, state_of(model, lambda: costed.tape), example, notes)
     for message in record.warnings:

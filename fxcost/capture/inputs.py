@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 
 from fxcost.capture.model_tapes import as_arguments
@@ -62,6 +63,23 @@ class Inputs(NamedTuple):
 
     def to(self, device: torch.device) -> "Inputs":
         return Inputs(map_tensors(lambda tensor, _: tensor.to(device), self.tree), self.dims)
+
+    def sequences_by_sample(self) -> list[str]:
+        """The names of the lists and arrays that are as long as the batch. Only tensors are cut, and not these."""
+        size, found = self.size, []
+
+        def walk(item: Any, name: str) -> None:
+            plain = isinstance(item, list | tuple) and not tensors_of(item)
+            if (plain or (isinstance(item, numpy.ndarray) and item.ndim)) and len(item) == size:
+                found.append(name)
+            else:
+                for key, part in (children(item) or {}).items():
+                    walk(part, f"{name}[{key!r}]")
+
+        args, kwargs, target = self.tree
+        for name, item in (*((f"Input {at}", arg) for at, arg in enumerate(args)), *kwargs.items(), ("target", target)):
+            walk(item, name)
+        return found
 
     def describe(self) -> tuple[InputRecord, ...]:
         axes = iter(axis for _, axis in tensors_of(self.tree, self.dims))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from fxcost.capture import replay
+from fxcost.capture.handles import Handle
 from fxcost.capture.patches import Patches
 from fxcost.capture.recorder import Recorder
 from fxcost.errors import TraceError
@@ -26,6 +27,7 @@ _LAYOUT_QUESTIONS = {
     *(Tensor.shape.__get__, Tensor.ndim.__get__, torch.is_floating_point),  # type: ignore[attr-defined]
     *(internals.set_grad_enabled, torch.device, internals.parse_to),
 }
+_SIZE_QUESTIONS = {Tensor.size, Tensor.shape.__get__, Tensor.numel, Tensor.__len__, Tensor.stride}  # type: ignore[attr-defined]
 _SCALAR_READS = {Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__}
 _TENSOR_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag", "data"}
 _COMPOSITES = {F.multi_head_attention_forward}  # worth cutting inside
@@ -41,12 +43,16 @@ class _Functions(TorchFunctionMode):
         kwargs = kwargs or {}
         # Under vmap the tensors here are wrappers. The dispatch mode gets the ones inside.
         if func in _LAYOUT_QUESTIONS or internals.inside_functorch():
+            if self._recorder.has_dynamic_shapes and func in _SIZE_QUESTIONS and type(args[0]) is Handle:
+                self._recorder.reads_dynamic_shapes |= args[0]._value.dynamic
             return func(*args, **kwargs)
         recorder, name = self._recorder, getattr(func, "__name__", "")
         if name == "__get__":
             return self._attribute(func, args[0])
         if name == "__set__":
             return self._assign(func, *args)
+        if func is torch.numel:
+            return self.__torch_function__(Tensor.numel, types, args)
         if func in _SCALAR_READS:
             return recorder.read(func, args[0])
         if func in _SPECIAL:

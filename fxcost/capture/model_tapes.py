@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fxcost.capture import tracking
 from fxcost.capture.interception import intercepting
 from fxcost.capture.inventory import walk_modules
 from fxcost.capture.recorder import Recorder
@@ -77,10 +78,13 @@ def record(
                 if loss_fn is not None:
                     output = {"loss": loss_fn(output, inputs[-1]), "output": output}
                 with internals.without_function_modes():
+                    if tracking.is_tracking():
+                        output = trees.rebuild(output, lambda _, leaf: tracking.plain(leaf))
                     template, tensors, _ = trees.flatten(output)
                     outputs = [recorder.value_of(tensor) for tensor in tensors]
                     loss = _loss(recorder, output, required=loss_fn is not None)
             _warn_of_python_state(recorder)
+            counters = inventory.snapshot.changed_numbers()
         except FxcostError:
             raise
         except Exception as error:
@@ -108,6 +112,8 @@ def record(
         evaluator=recorder.evaluator,
         warnings=recorder.warnings,
         results=recorder.results,
+        counters=counters,
+        reads_dynamic_shapes=recorder.reads_dynamic_shapes,
     )
 
 

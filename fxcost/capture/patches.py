@@ -16,7 +16,9 @@ from torch.utils.checkpoint import CheckpointFunction, noop_context_fn
 from fxcost.capture import replay
 from fxcost.capture.handles import Handle
 from fxcost.capture.recorder import Recorder
+from fxcost.capture.tracking import TrackedNumber
 from fxcost.ir import graph_ops
+from fxcost.ir.signatures import LiveNumber
 from fxcost.ir.tape import Scope
 from fxcost.torch_compat import internals
 
@@ -37,6 +39,7 @@ class Patches:
             (places.MODULE_BACKWARD_PRE_HOOKS, functools.partial(self._backward_hooks, [])),
             ((torch.nn.Module, "register_parameter"), self._new_parameter),
             ((graph_ops.Opaque, "__call__"), self._opaque_call),
+            ((LiveNumber, "in_graph"), lambda _, number: TrackedNumber(number.now)),
             (places.CHECKPOINT_GENERATOR, self._checkpoint),
             (places.FUNCTION_LOOKUP, self._function_lookup),
             *((place, self._script_call) for place in places.SCRIPT_CALLS),

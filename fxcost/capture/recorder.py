@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fxcost.capture import tracking
 from fxcost.capture.evaluation import Evaluator
 from fxcost.capture.handles import Handle
 from fxcost.capture.inventory import Inventory
@@ -16,7 +17,7 @@ from fxcost.capture.opaque import evaluate_for_real
 from fxcost.errors import FxcostError, TraceError
 from fxcost.ir import graph_ops, sources, trees
 from fxcost.ir.effects import Effect, NeedsValues, Result
-from fxcost.ir.signatures import Backend, Mode, Signature, allowed_attention, freeze
+from fxcost.ir.signatures import Backend, Mode, Signature, allowed_attention, freeze, has_live_numbers
 from fxcost.ir.tape import SHAPE_ONLY, Region, Scope, Source, Step, Storage, Value, op_label
 from fxcost.probing.forward import evaluate
 from fxcost.records import limits
@@ -47,8 +48,10 @@ class Recorder:
         self.busy = False  # our own code is running, not the model's
         self.autocast_depth = internals.autocast_depth()
         self.under_autocast = False
+        self.has_dynamic_shapes = self.reads_dynamic_shapes = False
         self.results: dict[str, Any] = {}
         self.created: set[Storage] = set()  # of parameters that forward itself made
+        self._tracks_numbers = tracking.is_tracking()
         self._effects: dict[Any, Effect] = {}
         self._names: dict[str, int] = {}
         self._assigned: dict[Storage, int] = {}  # how many writes it had when `.data` was last assigned
@@ -92,6 +95,8 @@ class Recorder:
                 tensors.append(tensor)
             return index
 
+        if self._tracks_numbers:
+            args, kwargs = tracking.for_a_call(op_label(func), (tuple(args), dict(kwargs)))
         arguments = freeze((tuple(args), kwargs), slot, self.home)
         inputs = [self.value_of(tensor) for tensor in tensors]
         forms = tuple([(value.spec, value.requires_grad) for value in inputs])
@@ -271,6 +276,7 @@ class Recorder:
             self.node,
         )
         varies = effect.random or (effect.signature.func not in SHAPE_ONLY and any(value.varies for value in inputs))
+        varies = varies or (self._tracks_numbers and has_live_numbers(effect.signature.arguments))
         storages = {index: value.storage for index, value in enumerate(inputs)}
         outputs = []
         for result in effect.results:
@@ -291,9 +297,18 @@ class Recorder:
             outputs.append(value)
         for value in outputs:
             value.writes_seen = len(value.storage.written)
+        if effect.answers or (self.has_dynamic_shapes and any(value.dynamic for value in inputs)):
+            self._mark_dynamic(effect, outputs)
         step.outputs = tuple(outputs)
         self.steps.append(step)
         return step
+
+    def _mark_dynamic(self, effect: Effect, outputs: list[Value]) -> None:
+        for value in outputs:
+            value.dynamic = value.varies and bool(value.spec.shape)
+        self.has_dynamic_shapes = True
+        if any(result.view for result in effect.results) and isinstance(effect.template, tuple) and not effect.answers:
+            self.reads_dynamic_shapes = True  # `unbind` and `split` give as many tensors as the shape says
 
     @staticmethod
     def _changes(effect: Effect, result: Result) -> bool:

@@ -1,6 +1,7 @@
 """Undoing whatever a forward pass writes to its modules, such as a cached tensor or a counter."""
 
 import collections
+import numbers
 import random
 import types
 from typing import Any
@@ -62,6 +63,16 @@ class Snapshot:
                     return str(name)
         return None
 
+    def changed_numbers(self) -> tuple[str, ...]:
+        """The names of the attributes that held a number and now hold another, as after `self.calls += 1`."""
+        pairs = ((container, copy) for container, copy in self._filled if isinstance(copy, dict))
+        return tuple(
+            str(name)
+            for container, copy in pairs
+            for name, before in copy.items()
+            if (now := container.get(name)) is not before and is_number(before) and is_number(now) and now != before
+        )
+
     def restore(self) -> None:
         for container in self._empty:
             if container:
@@ -75,6 +86,10 @@ class Snapshot:
             numpy.random.set_state(self._random[1])
         if self.torch_was_seeded():
             torch.set_rng_state(self._random[2])
+
+
+def is_number(item: object) -> bool:
+    return isinstance(item, numbers.Real) and not isinstance(item, bool)
 
 
 def _unchanged(container: Any, copy: Any) -> bool:

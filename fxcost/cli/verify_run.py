@@ -16,6 +16,7 @@ import torch.distributed as dist
 from fxcost.api.analysis import analyze
 from fxcost.api.loading import load
 from fxcost.api.plan import Plan
+from fxcost.capture.inputs import Inputs
 from fxcost.capture.model_tapes import record
 from fxcost.cli import options
 from fxcost.cli.plan import default_batch, make_plan
@@ -26,8 +27,10 @@ from fxcost.ir import trees
 from fxcost.ir.batches import get_micro_batch
 from fxcost.models.loading import Workload
 from fxcost.passes import MeasureHotOps
-from fxcost.runtime.losses import coupling_warnings, loss_of, read_loss
+from fxcost.recipe.microbatches import planning_warnings
+from fxcost.recipe.options import Recipe
 from fxcost.runtime.real_memory import peak_of
+from fxcost.sharding.separation import loss_of
 
 
 class RankFigures(NamedTuple):
@@ -106,11 +109,8 @@ def one_rank(args: argparse.Namespace, folder: str, steps: int) -> RankFigures:
 def _unsplit_gradients(work: Workload, plan: Plan, loss_fn: Callable[..., Any] | None) -> dict[str, torch.Tensor]:
     """On the whole batch, unless the model couples its samples: then on the same micro-batches."""
     made, model = plan._record, work.model
-    batch, count = (work.args, work.kwargs), made.microbatches * made.data_parallel
-    part, whole = (
-        record(model, *each, loss_fn=loss_fn) for each in (get_micro_batch(batch, 0, made.microbatch_size), batch)
-    )
-    coupled = coupling_warnings(part, made.microbatch_size, count) or read_loss(part, whole, count).warnings()
+    batch = work.args, work.kwargs
+    coupled = planning_warnings(model, Inputs.given(*batch, None, 0), made.microbatch_size, Recipe(loss_fn=loss_fn), {})
     size = made.microbatch_size if coupled else made.batch_size
     dtype = getattr(torch, made.autocast) if made.autocast else None
     with _no_draws(model):

@@ -40,10 +40,24 @@ class Inferred(NamedTuple):
     random: bool
 
 
+class Wire(NamedTuple):
+    """Which tensor an ATen call reads or gives. The signature's inputs have the first numbers, in order."""
+
+    tensor: int  # FOREIGN for one that the code brought along
+    block: int
+
+
+class Wiring(NamedTuple):
+    inputs: tuple[Wire, ...]  # one for each of the call's `inputs`
+    outputs: tuple[Wire, ...]  # one for each of its `results`
+    writes: tuple[int, ...] = ()  # positions in `inputs`
+
+
 class Result(NamedTuple):
     spec: TensorSpec
     requires_grad: bool
     block: int  # the inputs' blocks come first, in order
+    tensor: int  # as the wiring numbers it
     offset: int
     same: bool  # it is the very input whose block it has
     grown: int  # the `out=` argument that it is, where that got a new block; else -1
@@ -59,6 +73,7 @@ class Effect:
     results: tuple[Result, ...]  # those returned, then the inputs that it writes to and does not return
     returned: int
     calls: tuple[OpCall, ...]
+    wiring: tuple[Wiring, ...]  # one for each call
     events: tuple[Event, ...]
     sizes: tuple[int, ...]  # of each block
     saved: tuple[int, ...]  # the blocks that autograd holds

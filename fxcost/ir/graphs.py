@@ -12,7 +12,7 @@ from torch import fx
 
 from fxcost.ir import graph_ops, trees
 from fxcost.ir.provenance import common_scope, provenance_of
-from fxcost.ir.signatures import ArgumentBuilder
+from fxcost.ir.signatures import ArgumentBuilder, LiveNumber
 from fxcost.ir.tape import STATE_KINDS, Argument, Region, Regions, Step, Tape, Value
 from fxcost.torch_compat import internals
 
@@ -277,6 +277,9 @@ class _NodeArguments(ArgumentBuilder):
 
     def lengths(self, values: list[int]) -> fx.Node:
         return self._builder._call(torch.tensor, (values,))
+
+    def live(self, number: LiveNumber) -> fx.Node:
+        return self._builder.graph.call_method("in_graph", (self._builder._constant(number),))
 
     def held(self, item: Any) -> fx.Node:
         return self._builder._constant(item)

@@ -89,6 +89,29 @@ class Lengths(tuple[int, ...]):
     """A CPU tensor of integers whose values are known. The sandbox gets the tuple, and a real call the tensor."""
 
 
+class LiveNumber:
+    """A Python number that changes between steps, such as an annealed coefficient. A graph reads it as it runs."""
+
+    __slots__ = ("_compute",)
+
+    def __init__(self, compute: Callable[[], float]) -> None:
+        self._compute = compute
+
+    def now(self) -> float:
+        return self._compute()
+
+    def in_graph(self) -> float:
+        """`now`, under a name that a recording of the graph can tell."""
+        return self._compute()
+
+    def __deepcopy__(self, memo: object) -> "LiveNumber":
+        return self
+
+
+def has_live_numbers(frozen: Any) -> bool:
+    return type(frozen) is tuple and (frozen[0] == "live" or any(map(has_live_numbers, frozen[1:])))
+
+
 _LITERALS = {int, str, type(None), type(...), torch.dtype, torch.layout, torch.memory_format}
 _HOME = ("home",)
 
@@ -107,6 +130,8 @@ def freeze(item: Any, slot: Callable[[torch.Tensor], int], home: torch.device | 
         return ("tensor", slot(item))
     if kind is float or kind is bool or kind is complex:
         return ("scalar", kind, item)
+    if kind is LiveNumber:
+        return ("live", Held(item))
     if kind is Lengths:
         return ("lengths", *item)
     if kind is torch.device:
@@ -138,6 +163,8 @@ class ArgumentBuilder:
             return self.tensors[parts[0]]
         if tag == "scalar":
             return parts[1]
+        if tag == "live":
+            return self.live(parts[0].item)
         if tag == "lengths":
             return self.lengths(parts)
         if tag == "home":
@@ -153,6 +180,9 @@ class ArgumentBuilder:
 
     def lengths(self, values: list[int]) -> Any:
         return values
+
+    def live(self, number: LiveNumber) -> Any:
+        return number.now()
 
     def held(self, item: Any) -> Any:
         return item

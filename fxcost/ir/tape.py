@@ -1,14 +1,14 @@
 """A forward pass as a flat list of steps. Every pass reads this, whichever front end made the graph."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from fxcost.ir import graph_ops
 from fxcost.ir.effects import Effect
-from fxcost.ir.signatures import ArgumentBuilder, Backend, Mode
+from fxcost.ir.signatures import ArgumentBuilder, Backend, LiveNumber, Mode
 from fxcost.ir.specs import TensorSpec
 
 STATE_KINDS = ("param", "buffer")
@@ -40,6 +40,7 @@ class Value:
     tensor: torch.Tensor | None = None  # that parameter, buffer or example input
     known: torch.Tensor | None = None
     released: int | None = None  # how many steps had run when the model's own code let go of it
+    dynamic: bool = False  # its shape may depend on data
     replaced: bool = False  # a buffer that forward assigns anew, so the graph reads a copy
 
     def __repr__(self) -> str:
@@ -113,11 +114,16 @@ class Step:
         return self.func in graph_ops.GUARDS
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Its args and kwargs, with a `Value` for each tensor."""
-        return ArgumentBuilder(self.inputs)(self.effect.signature.arguments)
+        """Its args and kwargs, with a `Value` for each tensor, and a `LiveNumber` for a number that will change."""
+        return _StepArguments(self.inputs)(self.effect.signature.arguments)
 
     def __repr__(self) -> str:
         return f"Step({self.index}, {self.name} in {self.module!r})"
+
+
+class _StepArguments(ArgumentBuilder):
+    def live(self, number: LiveNumber) -> LiveNumber:
+        return number
 
 
 Regions = Mapping[Step, tuple[Region, ...]]
@@ -167,11 +173,24 @@ class Tape:
     evaluator: DataSource
     warnings: list[str]
     results: dict[str, Any]  # by the name of an fx node, what it gives, with a `Value` for each tensor
+    reads_dynamic_shapes: bool = False  # Python has read the shape of a `dynamic` value
+    counters: tuple[str, ...] = ()  # attributes that hold numbers, and that forward changes
     rewritten: bool = False  # a pass that no recipe names has changed the graph since it was first recorded
 
     @property
     def inputs(self) -> list[Value]:
         return [value for argument in self.arguments for value in argument.values]
+
+
+def ancestors(steps: Iterable[Step | None]) -> list[Step]:
+    """`steps` and all that they need, in order."""
+    found: set[Step] = set()
+    pending = list(steps)
+    while pending:
+        if (step := pending.pop()) is not None and step not in found:
+            found.add(step)
+            pending += [value.producer for value in step.inputs]
+    return sorted(found, key=lambda step: step.index)
 
 
 def op_label(func: Any) -> str:

@@ -119,12 +119,28 @@ def _blank(item: Any) -> Any:
         return kind(maxlen=item.maxlen)
     if kind is types.SimpleNamespace:
         return kind()
-    if callable(item) or is_machinery(item) or not _attributes(item):
+    if is_machinery(item) or not _attributes(item) or (callable(item) and not _carries_data(item)):
         return None
     try:
         return object.__new__(kind)
     except TypeError:  # its state is in C
         return None
+
+
+def _carries_data(item: Any, depth: int = 3) -> bool:
+    """Whether something callable is a container of tensors, as the samples of graph libraries are, and no model."""
+    if isinstance(item, torch.nn.Parameter | torch.nn.Module | types.FunctionType | types.ModuleType | type):
+        return False
+    if isinstance(item, torch.Tensor | Slot) or not depth:
+        return isinstance(item, torch.Tensor | Slot)
+    parts = (
+        item.values()
+        if isinstance(item, dict)
+        else item
+        if isinstance(item, list | tuple)
+        else _attributes(item).values()
+    )
+    return any(_carries_data(part, depth - 1) for part in parts)
 
 
 def is_machinery(item: Any) -> bool:

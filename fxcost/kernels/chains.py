@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from fxcost.costs.time.streams import family_of
+from fxcost.ir.signatures import has_live_numbers
 from fxcost.ir.tape import Step, Tape, Value
 from fxcost.probing.rewriting import readers_of
 
@@ -50,7 +51,11 @@ def _fusible(step: Step) -> bool:
     """It can run later than it does, and again in backward, with the same result."""
     effect = step.effect
     plain = any(value.varies for value in step.outputs) and not (
-        effect.random or effect.answers or step.is_guard or hasattr(step.func, "owner")
+        effect.random
+        or effect.answers
+        or step.is_guard
+        or hasattr(step.func, "owner")
+        or has_live_numbers(effect.signature.arguments)
     )
     settled = all(value.writes_seen == len(value.storage.written) for value in step.inputs)
     at_home = len({value.device for value in step.inputs + step.outputs}) == 1

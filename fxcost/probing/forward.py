@@ -51,6 +51,7 @@ def make_inputs(
             grads[index] = grad
 
         inputs.append(_Source.apply(anchor, make, receive) if requires_grad else make())
+        sandbox.wire(inputs[-1])
     sandbox.events.clear()
     return inputs
 
@@ -92,32 +93,34 @@ def evaluate(signature: Signature, thunks: Sequence[Thunk] = (), stand_in: Calla
     kept = [_own(sandbox, tensor) for tensor in tensors]
     results = tuple(
         Result(
-            own.spec,
-            tensor.requires_grad,
-            own.block.number,
-            own.offset,
-            own.block.number < len(inputs) and tensor is inputs[own.block.number],
-            next((at for at, each in enumerate(inputs) if tensor is each and own.block.number != at), -1),
-            internals.is_view(tensor) or signature.func is graph_ops.after,
-            None if type(tensor) is SandboxTensor else tensor,
+            spec=own.spec,
+            requires_grad=tensor.requires_grad,
+            block=own.block.number,
+            tensor=sandbox.wire(tensor).tensor,
+            offset=own.offset,
+            same=own.block.number < len(inputs) and tensor is inputs[own.block.number],
+            grown=next((at for at, each in enumerate(inputs) if tensor is each and own.block.number != at), -1),
+            view=internals.is_view(tensor) or signature.func is graph_ops.after,
+            known=None if type(tensor) is SandboxTensor else tensor,
         )
         for tensor, own in zip(tensors, kept, strict=True)
     )
     return Effect(
-        signature,
-        stand_in,
-        template,
-        results,
-        returned,
-        tuple(sandbox.calls),
-        tuple(sandbox.events),
-        tuple(sandbox.sizes),
-        tuple(dict.fromkeys(block for block in sandbox.saved if block != FOREIGN)),
-        sandbox.last_save,
-        tuple(sorted(block for block in sandbox.written if 0 <= block < len(inputs))),
-        tuple((block, source) for block, source in sandbox.casts if 0 <= source < len(inputs)),
-        sandbox.random,
-        tuple(sandbox.answers),
+        signature=signature,
+        stand_in=stand_in,
+        template=template,
+        results=results,
+        returned=returned,
+        calls=tuple(sandbox.calls),
+        wiring=tuple(sandbox.wiring),
+        events=tuple(sandbox.events),
+        sizes=tuple(sandbox.sizes),
+        saved=tuple(dict.fromkeys(block for block in sandbox.saved if block != FOREIGN)),
+        last_save=sandbox.last_save,
+        writes=tuple(sorted(block for block in sandbox.written if 0 <= block < len(inputs))),
+        casts=tuple((block, source) for block, source in sandbox.casts if 0 <= source < len(inputs)),
+        random=sandbox.random,
+        answers=tuple(sandbox.answers),
     )
 
 

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from fxcost.ir.effects import FOREIGN, FREED, Event, Inferred, NeedsValues, Output
+from fxcost.ir.effects import FOREIGN, FREED, Event, Inferred, NeedsValues, Output, Wire, Wiring
 from fxcost.ir.specs import OpCall, TensorSpec
 from fxcost.probing.inference import Packed, describe, infer, outputs_of, with_tensors
 from fxcost.torch_compat import internals
@@ -33,6 +34,7 @@ class SandboxTensor(DatalessTensor):
     spec: TensorSpec
     block: Block
     offset: int
+    number: int | None = None  # in the wiring, from its first use
     thunk: tuple[Thunk, int] | None  # how to get its data, as of that version of its block
 
     @classmethod
@@ -81,6 +83,7 @@ class Sandbox(DispatchMode):
         super().__init__()
         self.kind = kind
         self.calls: list[OpCall] = []
+        self.wiring: list[Wiring] = []
         self.events: list[Event] = []
         self.sizes: list[int] = []
         self.saved: list[int] = []
@@ -92,6 +95,7 @@ class Sandbox(DispatchMode):
         self.guess: Callable[[OpCall], int] | None = None  # how many elements a mask selects, where no data can say
         self._given = list(answers)
         self._lazy = lazy
+        self._numbers = itertools.count()
         self._foreign_leaves: list[torch.Tensor] = []
 
     def block(self, nbytes: int) -> Block:
@@ -101,6 +105,23 @@ class Sandbox(DispatchMode):
 
     def new(self, spec: TensorSpec, thunk: Thunk | None = None) -> SandboxTensor:
         return SandboxTensor.make(spec, self.block(spec.span), 0, thunk)
+
+    def wire(self, tensor: torch.Tensor) -> Wire:
+        if type(tensor) is not SandboxTensor:
+            return Wire(FOREIGN, FOREIGN)
+        if tensor.number is None:
+            tensor.number = next(self._numbers)
+        return Wire(tensor.number, tensor.block.number)
+
+    def log(
+        self,
+        call: OpCall,
+        inputs: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor],
+        writes: tuple[int, ...] = (),
+    ) -> None:
+        self.calls.append(call)
+        self.wiring.append(Wiring(tuple(map(self.wire, inputs)), tuple(map(self.wire, outputs)), writes))
 
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
         def pack(tensor: torch.Tensor) -> Any:
@@ -130,10 +151,12 @@ class Sandbox(DispatchMode):
         if op is aten.lift_fresh.default and type(args[0]) is not SandboxTensor:
             data = args[0]
             return self.new(TensorSpec.of(data), lambda: data)
-        if op is aten.detach.default and type(args[0]) is SandboxTensor:
-            return SandboxTensor.make(
-                args[0].spec, args[0].block, args[0].offset, _thunk_of(args[0]) if self._lazy else None
+        if op is aten.detach.default and type(source := args[0]) is SandboxTensor:
+            alias = SandboxTensor.make(
+                source.spec, source.block, source.offset, _thunk_of(source) if self._lazy else None
             )
+            alias.number = self.wire(source).tensor
+            return alias
         tensors: list[torch.Tensor] = []
         frozen = specs_of(args, tensors)
         named = tuple((name, specs_of(item, tensors)) for name, item in kwargs.items()) if kwargs else ()
@@ -145,8 +168,6 @@ class Sandbox(DispatchMode):
         call = inferred.call
         if "attention" in op.__name__ and "backward" in op_name(op):
             call = call._replace(needs=tuple(tensor.requires_grad for tensor in tensors))
-        if tensors or call.results:
-            self.calls.append(call)
         self.random |= inferred.random
         self._foreign_leaves += [t for t in tensors if type(t) is not SandboxTensor and t.requires_grad and t.is_leaf]
         if op is aten._to_copy.default and type(args[0]) is SandboxTensor and not internals.is_view(args[0]):
@@ -157,6 +178,8 @@ class Sandbox(DispatchMode):
             if type(written) is SandboxTensor:
                 written.block.version += 1
         result = self._wrap(inferred.result, tensors, run)
+        if tensors or call.results:
+            self.log(call, tensors, _tensors_in(result), inferred.writes)
         self.written.update(each.block.number for at in inferred.writes if type(each := tensors[at]) is SandboxTensor)
         return result
 
@@ -222,6 +245,12 @@ def specs_of(item: Any, tensors: list[torch.Tensor]) -> Any:
     if isinstance(item, tuple | list):
         return tuple([specs_of(part, tensors) for part in item])
     return Packed(item) if isinstance(item, torch.ScriptObject) else item
+
+
+def _tensors_in(result: Any) -> list[torch.Tensor]:
+    if type(result) is tuple:
+        return [tensor for part in result for tensor in _tensors_in(part)]
+    return [result] if isinstance(result, torch.Tensor) else []
 
 
 def _thunk_of(tensor: torch.Tensor) -> Thunk:

@@ -36,8 +36,8 @@ class Summary(NamedTuple):
 class _Summarised(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sandbox: Sandbox, summary: Summary, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        sandbox.calls.append(summary.forward)
         outputs = tuple(sandbox.new(spec) for spec in summary.forward.results)
+        sandbox.log(summary.forward, inputs, outputs)
         workspace = sandbox.new(TensorSpec((summary.workspace,), (1,), torch.uint8))
         kept = [outputs[index] for index in summary.saves_outputs]
         ctx.save_for_backward(*(inputs if summary.saves_inputs else ()), *kept, workspace)

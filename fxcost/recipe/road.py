@@ -1,6 +1,7 @@
 """Following a recipe: trace the model, run the passes, cost the result."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
@@ -31,6 +32,11 @@ def tape_by(model: Any, example: Example, recipe: Recipe) -> Tape:
     """The tape of `annotate`'s graph. Where no pass is to read that graph, it is never built."""
     tape = _traced(model, example, recipe)
     return shapes(_rewritten(tape, recipe)) if recipe.passes else tape
+
+
+def with_passes(tape: Tape, passes: Sequence[Pass]) -> Tape:
+    """The rest of the road, for a tape that has come part of the way."""
+    return shapes(_rewritten(tape, Recipe(passes=tuple(passes)))) if passes else tape
 
 
 def warn_of(tape: Tape) -> None:

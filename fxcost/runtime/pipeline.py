@@ -11,8 +11,9 @@ import torch.distributed as dist
 
 from fxcost import kernels
 from fxcost.capture.inputs import Inputs, has_target
-from fxcost.errors import GuardError, PlanError, UsageError
+from fxcost.errors import PlanError, UsageError
 from fxcost.ir import trees
+from fxcost.ir.annotations import state_of
 from fxcost.ir.batches import tensors_of
 from fxcost.records.files import PathLike
 from fxcost.records.limits import finite_number
@@ -20,9 +21,10 @@ from fxcost.runtime import state as copies
 from fxcost.runtime.agreement import together
 from fxcost.runtime.failures import StageFailed, first_error
 from fxcost.runtime.gradients import InputGradients, LostGradients, StepGradients
-from fxcost.runtime.losses import loss_of
 from fxcost.runtime.masters import Masters
-from fxcost.runtime.program import Feed, Program, ThisProcess
+from fxcost.runtime.microbatch import ThisProcess
+from fxcost.runtime.program import Work
+from fxcost.runtime.programs import Programs
 from fxcost.runtime.retracing import Retracer
 from fxcost.runtime.saving import SavingHook
 from fxcost.runtime.weights import materialise, seed_generators
@@ -31,7 +33,6 @@ from fxcost.torch_compat import leaves
 if TYPE_CHECKING:
     from fxcost.runtime.checkpoints import Contents
 
-MOST_PROGRAMS = 32  # shapes and modes whose traces are kept
 _SAMPLED = 256  # elements of each input that the ranks compare
 
 
@@ -43,7 +44,6 @@ class Pipeline:
             raise UsageError("There is no process group. Start under torchrun, and call init_process_group first.")
         plan, model = retracer.plan, retracer.model
         self._retracer, self._loss_fn, self._device = retracer, loss_fn, _device(model)
-        self._programs: dict[Any, Program] = {}
         self._draws = False
         self._nothing = torch.nn.Parameter(torch.empty(0, device=self._device))
         mesh = plan.mesh
@@ -67,7 +67,8 @@ class Pipeline:
         )
         dist.all_reduce(torch.zeros(1, device=self._device), group=self._process.group)  # NCCL's first call needs all
         stale = SavingHook.remove_from(model)
-        self._known = set(map(id, state.values()))
+        self._programs = Programs(retracer, self._process)
+        self._state, self._known = state, set(map(id, state.values()))
         self._held = copies.held_here(plan, state)
         seed = torch.tensor([_draw() if callable(weights) else 0], device=self._device)
         dist.broadcast(seed, 0)
@@ -91,15 +92,14 @@ class Pipeline:
         given = InputGradients((args, kwargs, target), len(self._known))
         args, kwargs, target = given.inputs
         with torch.enable_grad():
-            program, feed = self._prepare(args, kwargs, target, backward=True)
-        trained = [*(each for each in self._held if id(each.tensor) in program.trained), *given.held]
-        late = program.loss is not None and program.loss.late_count is not None
+            work = self._prepare(args, kwargs, target, backward=True)
+        trained = [*(each for each in self._held if id(each.tensor) in work.trained), *given.held]
         weights = self._masters.of(trained)
-        gradients = StepGradients(weights, trained, len(self._known) + len(given.held), late, self._device)
+        gradients = StepGradients(weights, trained, len(self._known) + len(given.held), work.divides_late, self._device)
         try:
             with leaves.hooks_suspended(each.tensor for each in trained), self._masters.collecting(trained):
-                shares = self._run(program, feed, backward=True)
-            loss, count = self._total(program, shares)
+                shares = self._run(work, backward=True)
+            loss, count = self._total(work, shares)
             gradients.complete(count)
         except BaseException as error:
             gradients.abandon()
@@ -120,10 +120,10 @@ class Pipeline:
         Where there is no loss, it returns the model's output on the ranks of the last stage, and None elsewhere.
         """
         self._get_ready()
-        program, feed = self._prepare(args, kwargs, target, backward=False)
-        found = self._run(program, feed, backward=False)
-        if program.loss is not None:
-            return self._total(program, found)[0]
+        work = self._prepare(args, kwargs, target, backward=False)
+        found = self._run(work, backward=False)
+        if work.loss_dtype:
+            return self._total(work, found)[0]
         plan = self._retracer.plan
         if plan.data_parallel > 1:
             group = copies.group_along(plan.mesh, "replicate", "shard")
@@ -133,8 +133,8 @@ class Pipeline:
                     gathered, [[t.cpu() for t in trees.flatten(each).tensors] for each in found], group
                 )
                 parts = [[tensor.to(self._device) for tensor in part] for own in gathered for part in own]
-                found = [trees.fill(program.tape.template, part) for part in parts]
-        return program.merged(found) if found else None
+                found = [trees.fill(work.template, part) for part in parts]
+        return work.merged(found) if found else None
 
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
         """Scale all ranks' gradients so that their joint 2-norm is at most `max_norm`. Returns the norm before."""
@@ -206,32 +206,41 @@ class Pipeline:
             together(self._lost.check_cleared, self._device)
             self._lost = None
 
-    def _prepare(self, args: Any, kwargs: Any, target: Any, backward: bool) -> tuple[Program, Feed]:
+    def _prepare(self, args: Any, kwargs: Any, target: Any, backward: bool) -> Work:
         facts: dict[str, Any] = {}
 
-        def work() -> tuple[Program, Feed]:
+        def prepare() -> Work:
+            self._follow_the_state()
             inputs, loss_fn = self._inputs(args, kwargs, target, backward)
-            key = self._key(inputs, backward)
-            program = self._programs.pop(key, None)
-            feed = None
-            if program:
-                with contextlib.suppress(GuardError):  # it was traced for other values, so it is traced again
-                    feed = program.feed(inputs)
-            if program is None or feed is None:
-                program = Program(self._retracer, self._process, inputs, loss_fn, backward)
-                if program.trained - self._known:
-                    raise UsageError("The loss trains a parameter that is not the model's. Register it on the model.")
-                feed = program.feed(inputs)
-            self._programs[key] = program
-            if len(self._programs) > MOST_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
+            work, mode = self._programs.work(inputs, loss_fn, backward)
+            if work.trained - self._known:
+                raise UsageError(
+                    "The loss or a pass trains a parameter that is not the model's. Register it on the model."
+                )
             tensors = [tensor for tensor, _ in tensors_of(inputs.tree)]
             facts["got batches of different shapes. Pass every rank the whole batch."] = [t.shape for t in tensors]
             facts["got different data. Pass every rank the same batch."] = [_sample(tensor) for tensor in tensors]
-            facts["traced different graphs. Give them the same model and mode."] = program.boundaries, key[1:]
-            return program, feed
+            facts["traced different graphs. Give them the same model and mode."] = work.boundaries, mode
+            return work
 
-        return together(work, self._device, lambda _: facts)
+        return together(prepare, self._device, lambda _: facts)
+
+    def _follow_the_state(self) -> None:
+        """A buffer that was assigned anew takes the old one's place. A new parameter has no optimizer."""
+        model = self._retracer.model
+        state = state_of(model) if isinstance(model, torch.nn.Module) else self._state
+        changed = [name for name in {**self._state, **state} if state.get(name) is not self._state.get(name)]
+        for name in changed:
+            if any(isinstance(each.get(name), torch.nn.Parameter) for each in (state, self._state)):
+                raise UsageError(
+                    f"The parameter {name} was added, removed or replaced after the pipeline was made. Make a new "
+                    "pipeline and optimizer, or copy values in place, as `load_state_dict` does without `assign`."
+                )
+        for at, each in enumerate(self._held if changed else ()):
+            if (tensor := state.get(each.names[0], each.tensor)) is not each.tensor:
+                tensor.data = tensor.data.to(self._device)
+                self._held[at] = each._replace(tensor=tensor)
+        self._state = state
 
     def _inputs(self, args: Any, kwargs: Any, target: Any, backward: bool) -> tuple[Inputs, Any]:
         records, loss_fn = self._retracer.plan.inputs, self._loss_fn
@@ -246,33 +255,15 @@ class Pipeline:
             raise UsageError("An input is on the meta device, and has no data to train on. Pass real tensors.")
         return inputs.to(self._device), loss_fn
 
-    def _key(self, inputs: Inputs, backward: bool) -> tuple[Any, ...]:
-        """All that a trace depends on and that changes in ordinary use."""
-
-        def form(leaf: Any) -> Any:
-            if isinstance(leaf, torch.Tensor):
-                return leaf.shape, leaf.stride(), leaf.dtype, leaf.requires_grad
-            return repr(leaf) if isinstance(leaf, str | int | float | torch.Size | None) else id(leaf)
-
-        model, kind = self._retracer.model, self._device.type
-        is_module = isinstance(model, torch.nn.Module)
-        return (
-            tuple((path, form(leaf)) for path, leaf in trees.leaves(inputs.tree).items()),
-            tuple(module.training for module in model.modules()) if is_module else (),
-            tuple(parameter.requires_grad for parameter in model.parameters()) if is_module else (),
-            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
-            backward,
-        )
-
-    def _run(self, program: Program, feed: Feed, backward: bool) -> list[Any]:
+    def _run(self, work: Work, backward: bool) -> list[Any]:
         """If a stage raises, every rank raises its error, with the buffers as they were."""
-        changed = [each for each in self._held if id(each.tensor) in program.changed]
+        changed = [each for each in self._held if id(each.tensor) in work.changed]
         before = [each.tensor.detach().clone() for each in changed]
         self._out_of_step = True
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(backward))
             stack.enter_context(torch.autocast(self._device.type, enabled=False))  # each op carries its own setting
-            if program.random:
+            if work.random:
                 # Stages draw different amounts. With generators of their own, the ranks' global ones stay
                 # in step, which a data loader that shuffles relies on, and replicas get different masks.
                 self._draws, seed = True, _draw() + dist.get_rank()
@@ -280,7 +271,7 @@ class Pipeline:
                 seed_generators(seed, self._device)
             failed = None
             try:
-                found = program.run(feed)
+                found = work.run()
             except StageFailed as caught:
                 failed = caught
         error = first_error(failed, self._device)
@@ -292,13 +283,12 @@ class Pipeline:
         copies.copy_from_leader(changed)
         return found
 
-    def _total(self, program: Program, shares: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    def _total(self, work: Work, shares: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         """The loss of the whole batch, and what it was divided by at the end."""
         total = torch.stack(shares).sum(0) if shares else torch.zeros(2, dtype=torch.float64, device=self._device)
         dist.all_reduce(total)
-        count = total[1] if program.loss and program.loss.late_count else total.new_ones(())
-        loss = loss_of(program.tape)
-        return (total[0] / count).to(loss.spec.dtype if loss else torch.float32), count
+        count = total[1] if work.divides_late else total.new_ones(())
+        return (total[0] / count).to(work.loss_dtype), count
 
 
 def _device(model: Any) -> torch.device:

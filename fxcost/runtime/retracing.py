@@ -5,17 +5,17 @@ import dataclasses
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import fx
 
-from fxcost.capture.inputs import example_from
+from fxcost.capture.inputs import Inputs, example_from
 from fxcost.capture.model_tapes import as_callable
 from fxcost.errors import PlanError
 from fxcost.ir.decisions import settled_by
 from fxcost.ir.tape import Tape
+from fxcost.recipe.microbatches import Batch, without_own_rewrites
 from fxcost.recipe.options import LossFn, Recipe
 from fxcost.recipe.rewrites import UNNAMED, Pass, Passes, as_passes, passes_for
-from fxcost.recipe.road import Example, tape_by
+from fxcost.recipe.road import Example, tape_by, with_passes
 from fxcost.records.plan import PlanRecord
 from fxcost.runtime.state import state_of
 from fxcost.stages.dataflow import Dataflow
@@ -39,18 +39,27 @@ class Retracer:
             opaque=(*plan.opaque, *(each for each in recipe.opaque if isinstance(each, type))),
             passes=self._passes(recipe, passes),
         )
+        self._as_written, self.own_rewrites = without_own_rewrites(self.recipe)
 
     def _passes(self, planned: Recipe, given: Passes) -> tuple[Pass, ...]:
         if given is None and any(record.name == UNNAMED for record in self.plan.passes):
             return () if isinstance(self.model, fx.GraphModule) else passes_for(self.plan.passes, ())
         return passes_for(self.plan.passes, planned.passes if given is None else as_passes(given))
 
-    def trace(self, inputs: Example, loss_fn: LossFn | None = None, grad: bool = True) -> Tape:
-        with settled_by(_first_answer) if dist.is_initialized() else contextlib.nullcontext():
-            return tape_by(self.model, inputs, dataclasses.replace(self.recipe, loss_fn=loss_fn, backward=grad))
+    def agreeing(self) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile, passes that choose by a stopwatch choose alike on every rank."""
+        return settled_by(_first_answer)
+
+    def batch(self, inputs: Inputs, size: int, loss_fn: LossFn | None, backward: bool) -> Batch:
+        with self.agreeing():
+            recipe = dataclasses.replace(self._as_written, loss_fn=loss_fn, backward=backward)
+            return Batch(self.model, inputs, size, recipe)
+
+    def with_own_rewrites(self, tape: Tape) -> Tape:
+        return with_passes(tape, self.own_rewrites)
 
     def trace_example(self) -> Tape:
-        return self.trace(self._example or example_from(self.plan.inputs))
+        return tape_by(self.model, self._example or example_from(self.plan.inputs), self.recipe)
 
     def checked_state(self) -> dict[str, torch.Tensor]:
         state = state_of(self.model, self.trace_example)

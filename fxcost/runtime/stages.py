@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import fx
 
-from fxcost.ir.tape import STATE_KINDS, Value
+from fxcost.ir.tape import STATE_KINDS, Value, ancestors
 from fxcost.planner.events import Events
 from fxcost.records.plan import ACTION_KINDS
 from fxcost.runtime.failures import StageFailed
-from fxcost.stages.dataflow import Crossing, StageContents, ancestors, wire_order
+from fxcost.stages.dataflow import Crossing, StageContents, wire_order
 from fxcost.stages.deferral import Deferral
 from fxcost.torch_compat.pipelining import Failure, Message, Schedule, Stage, StageModule, Task, Tensors
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from fxcost.ir import annotations
 from fxcost.ir.tape import Tape
 from fxcost.records.mesh import Axis, Mesh
 from fxcost.records.plan import PlanRecord
@@ -36,7 +37,7 @@ def state_of(model: Any, trace: Callable[[], Tape]) -> dict[str, torch.Tensor]:
     """Parameters and buffers, a tied one under each of its names. Only a trace can tell those of a function."""
     if not isinstance(model, torch.nn.Module):
         return {name: value.tensor for name, value in trace().state.items() if value.tensor is not None}
-    return {**dict(model.named_parameters(remove_duplicate=False)), **dict(model.named_buffers(remove_duplicate=False))}
+    return annotations.state_of(model)
 
 
 class Held(NamedTuple):

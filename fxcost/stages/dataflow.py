@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fxcost.ir import graph_ops
-from fxcost.ir.tape import STATE_KINDS, Step, Storage, Tape, Value
+from fxcost.ir.tape import STATE_KINDS, Step, Storage, Tape, Value, ancestors
 
 MOST_REMADE = 256  # steps behind one value that is made again
 _HEAVY = ("conv", "attention", "fft", "sort", "rnn", "lstm", "linalg", "cdist")
@@ -190,17 +190,6 @@ class Dataflow:
                 if count <= MOST_REMADE:
                     behind[step] = count
         return set(behind)
-
-
-def ancestors(steps: Iterable[Step | None]) -> list[Step]:
-    """`steps` and all that they need, in order."""
-    found: set[Step] = set()
-    pending = list(steps)
-    while pending:
-        if (step := pending.pop()) is not None and step not in found:
-            found.add(step)
-            pending += [value.producer for value in step.inputs]
-    return sorted(found, key=lambda step: step.index)
 
 
 def _needed(tape: Tape, results: Sequence[Value]) -> list[Step]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import linecache
 import operator
+import os
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -39,6 +40,12 @@ MODULE_BACKWARD_PRE_HOOKS = (torch.nn.Module, "_get_backward_pre_hooks")
 FUNCTION_LOOKUP = (torch.autograd.function.FunctionMeta, "__getattribute__")
 FUNCTION_FIRST_LOOKUP = "_backward_cls"
 APPLY_BINDS_IN_C = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+GLOBAL_FORWARD_HOOKS = (
+    torch.nn.modules.module._global_forward_hooks,
+    torch.nn.modules.module._global_forward_pre_hooks,
+)
+LAYERS_FOLDER = os.path.dirname(torch.nn.__file__) + os.sep
 SCRIPT_CALLS = ((torch._C.ScriptFunction, "__call__"), (torch._C.ScriptMethod, "__call__"))
 FLEX_DEVICE_CHECK = ("torch.nn.attention.flex_attention", "_validate_device")
 CHECKPOINT_GENERATOR = next(
@@ -96,6 +103,12 @@ def set_graph(graph_module: torch.fx.GraphModule, graph: torch.fx.Graph) -> None
     _forget_code(graph_module.forward.__code__.co_filename)
     torch.fx.GraphModule.graph.fset(graph_module, graph)  # type: ignore[attr-defined]
     weakref.finalize(graph_module, _forget_code, graph_module.forward.__code__.co_filename)
+
+
+@functools.cache
+def module_attributes() -> frozenset[str]:
+    """Those that every `nn.Module` has."""
+    return frozenset(vars(torch.nn.Module()))
 
 
 def default_store() -> torch.distributed.Store:

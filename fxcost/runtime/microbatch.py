@@ -1,0 +1,130 @@
+"""One trace of a micro-batch, made exact and cut into this rank's stages."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from fxcost.errors import UsageError
+from fxcost.ir.tape import Tape, Value
+from fxcost.planner.schedules import SPLIT_BACKWARD
+from fxcost.records.mesh import Coordinates
+from fxcost.runtime.prelude import Guards, Prelude, Tensors, make_ready
+from fxcost.runtime.retracing import Retracer
+from fxcost.runtime.stages import StageGraph
+from fxcost.sharding.patching import patched
+from fxcost.sharding.separation import Separation
+from fxcost.sharding.weights import Count, Weight, weighted
+from fxcost.stages.dataflow import Dataflow
+from fxcost.stages.deferral import Deferral
+from fxcost.stages.modules import stage_module
+
+
+class ThisProcess(NamedTuple):
+    at: Coordinates
+    device: torch.device
+    group: dist.ProcessGroup | None  # its pipeline
+
+
+class MicrobatchGraph:
+    """It serves every micro-batch for which its guards hold; with a loop over samples, only the one at `index`."""
+
+    def __init__(
+        self,
+        retracer: Retracer,
+        process: ThisProcess,
+        tape: Tape,
+        separation: Separation,
+        whole: Tape | None,
+        index: int,
+    ) -> None:
+        self._plan, self._process, self.share = retracer.plan, process, separation.share
+        self.index = index if separation.axis and separation.axis.has_loops else None
+        self.placements, share, device = separation.outputs, separation.share, process.device
+        if share is None and tape.grad:
+            raise UsageError("The model returns no loss. Pass it labels, or give `loss_fn` and a `target`.")
+        if share and share.value.spec.numel != 1:
+            raise UsageError(f"The loss is {share.value.spec}, not a scalar. Reduce it with a mean or a sum.")
+        self.guards = Guards(tape, tape.reads_dynamic_shapes or bool(retracer.own_rewrites), device)
+        weights = [weight for patch in separation.patches.values() for weight in patch.weights.values()]
+        counts = (weight.by for weight in (*weights, share.weight if share else Weight()))
+        self._counts = [count for count in dict.fromkeys(counts) if count and count.early]
+        self._counted = Prelude(tape, [value for count in self._counts for value in count.values], (), device)
+
+        results = [share.value, *(share.late.values if share.late else ())] if share else []
+        tape, self._extras = patched(tape, separation.patches, self.guards.steps, results)
+        self.tape = retracer.with_own_rewrites(tape)
+        wanted = [each for each in (*self._extras, share and share.divisor) if isinstance(each, Value)]
+        self._of_the_whole = Prelude(whole, wanted, (), device) if whole and wanted else None
+
+        self.flow = flow = Dataflow(self.tape, self.tape.outputs, self.tape.outputs[:1] if share else None)
+        if tape.grad and not flow.results[0].requires_grad:
+            raise UsageError("The loss needs no gradient. Unfreeze a parameter, or call `evaluate`.")
+        self.random = any(step.effect.random for step in flow.ops)
+        self.trained = {id(v.tensor) for v in flow.last_grad if v.storage.kind == "param" and v.tensor is not None}
+        self.changed = {id(value.tensor) for value in self.tape.state.values() if value.storage in flow.written}
+        self._cuts, self._regions = retracer.place(flow)
+        crossing = [flow.crossing(cut) for cut in self._cuts[1:-1]]
+        self.guards.pins_shapes |= any(value.dynamic for each in crossing for value, _ in each)
+        self.boundaries = [[(str(value.spec), grad) for value, grad in each] for each in crossing]
+        for value in (*tape.inputs, *self.tape.inputs):
+            value.tensor = None  # or each kept trace would keep a batch alive
+
+    @functools.cached_property
+    def stages(self) -> list[StageGraph]:
+        """This rank's. They are not built for a micro-batch that only another replica runs."""
+        flow, plan, stages = self.flow, self._plan, []
+        split = self.tape.grad and plan.schedule in SPLIT_BACKWARD
+        for index in (index for index, stage in enumerate(plan.stages) if stage.rank == self._process.at.pipeline):
+            final, deferral = index == len(plan.stages) - 1, Deferral()
+            contents = flow.contents(self._cuts[index], self._cuts[index + 1], index == 0, final)
+            make_ready(contents.steps, self._process.device)
+            module = stage_module(flow, contents, self._regions[index], final, deferral.rewrite if split else None)
+            stages.append(StageGraph(index, module, contents, final, deferral, self.tape.home))
+        return stages
+
+    def counts(self, inputs: Tensors) -> dict[Count, torch.Tensor]:
+        """What its means divide by, for these inputs."""
+        data = self._counted(inputs)
+        return {count: count.of(*(data[value] for value in count.values)).double() for count in self._counts}
+
+    def whole_values(self, inputs: Tensors) -> dict[Value, torch.Tensor]:
+        """What it reads of the whole batch, whose inputs these are."""
+        return self._of_the_whole(inputs) if self._of_the_whole else {}
+
+    def bind(
+        self, inputs: Tensors, factors: Mapping[Count, torch.Tensor], whole: Mapping[Value, torch.Tensor], parts: int
+    ) -> "Microbatch":
+        """`factors` has each count of this micro-batch, over the mean of all micro-batches' own."""
+
+        def number(weight: Weight) -> torch.Tensor:
+            scale = torch.full((), weight.scale, dtype=torch.float64, device=self._process.device)
+            return scale * factors[weight.by] if weight.by and weight.by.early else scale
+
+        extras = [number(each) if isinstance(each, Weight) else whole[each].clone() for each in self._extras]
+        weight = None
+        if share := self.share:
+            divisor = whole[share.divisor].double().reshape(()) if isinstance(share.divisor, Value) else share.divisor
+            weight = number(share.weight) / (parts * divisor)
+        return Microbatch(self, dict(zip(self.tape.inputs, (*inputs, *extras), strict=True)), weight, parts)
+
+
+class Microbatch(NamedTuple):
+    """A graph with one micro-batch's data."""
+
+    graph: MicrobatchGraph
+    inputs: dict[Value, torch.Tensor]
+    weight: torch.Tensor | None  # of its loss
+    parts: int
+
+    def loss_share(self, results: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Its part of the whole batch's loss, and of the count that this is to be divided by after the step."""
+        (loss, *counted), share, weight = results, self.graph.share, self.weight
+        assert share is not None and weight is not None
+        count = share.late.of(*counted).detach().double().reshape(()) if share.late else weight.new_zeros(())
+        if share.late and share.late is share.weight.by:
+            weight = weight * count
+        wide = loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
+        return weighted(wide, weight), count / self.parts

@@ -1,0 +1,392 @@
+"""Following the batch axis through a trace of the whole batch, beside a trace of one micro-batch.
+
+Each value of the whole batch gets a twin in the micro-batch, and a placement that says how the two are related. Where
+that takes a change to the micro-batch's step, the step gets a patch. Where it cannot be shown, the step gets a finding,
+and its results get the placements that their shapes suggest, so that the rest of the graph is still followed.
+"""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from fxcost.ir.effects import NeedsValues
+from fxcost.ir.tape import Step, Tape, Value
+from fxcost.sharding import twins
+from fxcost.sharding.axes import name_of
+from fxcost.sharding.indexing import CHOSEN_HERE
+from fxcost.sharding.placements import (
+    ANY,
+    SAME,
+    Averaged,
+    Cut,
+    Filled,
+    Mixed,
+    Owned,
+    Placement,
+    Reason,
+    Rows,
+    Same,
+    Split,
+)
+from fxcost.sharding.steps import LABELS, chooser, classification, follow_step, row_numbers
+from fxcost.sharding.value_facts import ValueFacts
+from fxcost.sharding.weights import Count, Patch, Weight, labels_count
+from fxcost.torch_compat import internals
+
+_MINE, _OTHERS = Owned(True), Owned(False)
+
+
+class Finding(NamedTuple):
+    step: Step
+    reason: Reason
+    cause: Step | None = None  # the reduction whose result it misuses
+
+
+class BatchAxis:
+    """`whole` may be `part` itself, for a model that takes one size of batch. `axes` then gives its inputs' own."""
+
+    def __init__(self, whole: Tape, part: Tape, cut: Cut, axes: Mapping[Value, int] | None = None) -> None:
+        self.whole, self.facts, self.parts = whole, ValueFacts(whole), cut.parts
+        self._part, self.blind = part, whole is part
+        self._cut = Cut(1) if self.blind else cut
+        self._pairing = twins.pair_steps(whole, part, self._cut)
+        self.twin: dict[Value, Value] = dict(zip(whole.inputs, part.inputs, strict=True))
+        self.placed: dict[Value, Placement] = {
+            value: Split(axes[value]) if axes and value in axes else _by_shape(value, twin, self._cut)
+            for value, twin in self.twin.items()
+        }
+        self.weights: dict[Value, Weight] = {}  # of averaged values, still to be applied by whatever reads them
+        self.from_whole: set[Value] = set()  # worked out from the whole batch's inputs, and handed to each part
+        self.findings: dict[Step, Finding] = {}
+        self.patches: dict[Step, tuple[Step, Patch]] = {}  # by the whole batch's step: its twin, and the change
+        self.has_loops = False  # what was shown holds for this part alone
+        self._unproven: set[Value] = set()  # results of findings, which need none of their own
+        self._terms: dict[Value, list[Value]] = {}  # of a running sum over samples: the twins of this part's terms
+        self._reductions: dict[Value, Step] = {}  # where each averaged value lost the axis
+        self._row_weights: dict[Hashable, Weight] = {}  # of a mean over the rows that have this source
+        self._comparisons: dict[Hashable, twins.Comparison] = {}
+
+    def follow(self, steps: Sequence[Step], needed: set[Value]) -> None:
+        """`steps` are in order. Of their results, only the `needed` ones matter."""
+        for step in steps:
+            inputs = [self.placed.get(value, SAME) for value in step.inputs]
+            twin = self._pairing.twins.get(step)
+            owned = any(isinstance(each, Owned) for each in inputs)
+            if (owned or any(value in self._terms for value in step.inputs)) and self._add_up(step, twin):
+                continue
+            if step in self._pairing.looped and twin is None:
+                self._follow_anothers_turn(step, inputs)
+            elif owned and step not in self._pairing.looped:
+                self._collect(step, twin)
+            else:
+                self._follow_pair(step, twin, needed)
+
+    def resolve(self, value: Value, twin: Value) -> bool:
+        """Whether `twin` is the value's twin. One that has none yet, after a finding or a loop, takes this one."""
+        if value in self._terms:
+            terms = self._terms[value]
+            matches = Counter(_summands(twin, terms, self._part)) == Counter(terms)
+            self.twin[value] = twin
+            if matches and self.facts.follows_from_inputs(value):
+                self._take_from_whole(value)
+            return matches
+        if value not in self.twin and value.producer:
+            self.twin[value], self.placed[value] = twin, _by_shape(value, twin, self._cut)
+            return value in self._unproven
+        return twins.same_value(self.twin.get(value, value), twin)
+
+    def _follow_pair(self, step: Step, twin: Step | None, needed: set[Value]) -> None:
+        if twin is None and twins.may_be_skipped(step) and step.inputs[0] in self.twin:
+            outputs: Sequence[Value | None] = [self.twin[step.inputs[0]]]
+        elif twin is None or len(twin.inputs) != len(step.inputs):
+            return self._give_up(step, Reason.DIFFERS, twin.outputs if twin else None)
+        elif False in map(self.resolve, step.inputs, twin.inputs):
+            return self._give_up(step, Reason.DIFFERS, twin.outputs)
+        else:
+            outputs = twin.outputs
+        inputs = tuple(self.placed.get(value, SAME) for value in step.inputs)
+        numbered = twins.numbered_rows(step.effect, twin.effect, self._cut) if twin else 0
+        results, shifts = follow_step(step.effect, inputs, self._cut, numbered)
+        if shifts or _OTHERS in results:
+            if step not in self._pairing.looped and len(results) == 1:
+                return self._give_up(step, Reason.ALONG, outputs)
+            self.has_loops = True
+        if step not in self._pairing.looped and _OTHERS in results and results.count(_MINE) == len(outputs):
+            own = iter(outputs)
+            outputs = [next(own) if each == _MINE else None for each in results]
+        if len(outputs) != len(results):
+            return self._give_up(step, Reason.ALONG, None)
+
+        comparison = self._compare(step, twin, shifts, numbered)
+        patch = Patch(comparison.arguments)
+        patch.whole_values = {at: value for at, value in enumerate(step.inputs) if value in self.from_whole}
+        scatters = any(name_of(call) == "masked_scatter" for call in step.effect.calls)
+        patch.checks_rows = scatters and len(inputs) == 3 and isinstance(inputs[2], Split)
+        problem = None
+        for value, own_twin, result in zip(step.outputs, outputs, results, strict=True):
+            result = self._checked(step, value, own_twin, result, comparison)
+            if isinstance(result, Mixed):
+                self._guess(value, own_twin)
+                problem = problem or (result.reason if value in needed and value not in self.from_whole else None)
+            else:
+                self._place(step, value, own_twin, result)
+        if problem:
+            self._find(step, problem)
+        else:
+            patch.weights = self._weights_of_inputs(step)
+        if twin and patch != Patch():
+            self.patches[step] = twin, patch
+
+    def _compare(self, step: Step, twin: Step | None, shifts: dict[int, int], numbered: int) -> twins.Comparison:
+        if twin is None or twin is step:
+            return twins.Comparison()
+        key = step.effect, twin.effect, tuple(shifts.items())
+        if key not in self._comparisons:
+            self._comparisons[key] = twins.compare(step.effect, twin.effect, shifts, numbered)
+        return self._comparisons[key]
+
+    def _checked(
+        self, step: Step, value: Value, twin: Value | None, result: Placement, comparison: twins.Comparison
+    ) -> Placement:
+        """The result's placement, if the twin has the shape that follows from it."""
+        if isinstance(result, Mixed) or twin is None:
+            return result
+        if not comparison.possible or (comparison.scale != 1 and not isinstance(result, Averaged)):
+            return Mixed(Reason.DIFFERS)
+        if result == _OTHERS or value.requires_grad != twin.requires_grad or value.spec.dtype != twin.spec.dtype:
+            return Mixed(Reason.DIFFERS)
+        guess = _by_shape(value, twin, self._cut)
+        if isinstance(result, Same | Filled):
+            if guess == SAME:
+                return _MINE if step in self._pairing.looped else self._same_or_blind(step, value, result)
+            return _repeating(step, result, guess.dim) if isinstance(guess, Split) else Mixed(Reason.POSITION)
+        if isinstance(result, Split):
+            others = [size for dim, size in enumerate(value.spec.shape) if dim != result.dim]
+            fits = others == [size for dim, size in enumerate(twin.spec.shape) if dim != result.dim]
+            fits = fits and len(value.spec.shape) == len(twin.spec.shape)
+            if fits and not (result.rows and not result.rows.is_sorted):
+                fits = value.spec.shape[result.dim] == twin.spec.shape[result.dim] * self._cut.parts
+            return result if fits else Mixed(Reason.DIFFERS)
+        if isinstance(result, Averaged):
+            result = dataclasses.replace(result, scale=result.scale * comparison.scale)
+        return result if guess == SAME else Mixed(Reason.DIFFERS)
+
+    def _same_or_blind(self, step: Step, value: Value, result: Same | Filled) -> Placement:
+        """With one trace there is no telling which constants grow with the batch, so those that could are left free."""
+        return result if self.blind and value.spec.shape else SAME
+
+    def _place(self, step: Step, value: Value, twin: Value | None, result: Placement) -> None:
+        if twin is not None:
+            self.twin[value] = twin
+        if isinstance(result, Split) and result.rows and result.rows.source == CHOSEN_HERE:
+            result = dataclasses.replace(result, rows=result.rows._replace(source=self._name_rows(step)))
+        self.placed[value] = result
+        if not isinstance(result, Averaged):
+            if result == SAME and any(each in self._unproven for each in step.inputs):
+                self._unproven.add(value)
+        elif self.facts.follows_from_inputs(value) and not self.blind:
+            self._take_from_whole(value)
+        else:
+            earlier = (self._reductions[each] for each in step.inputs if each in self._reductions)
+            self.placed[value], self._reductions[value] = Averaged(), next(earlier, step)
+            if (weight := self._weight(step, result)) != Weight():
+                self.weights[value] = weight
+
+    def _name_rows(self, step: Step) -> Hashable:
+        """Rows that equal masks choose are the same rows."""
+        mask = step.inputs[chooser(step.effect)]
+        source = self.facts.number(mask)
+        if source not in self._row_weights and mask in self.twin:
+            count = Count(source, (self.twin[mask],), torch.count_nonzero, self.facts.follows_from_inputs(mask))
+            self._row_weights[source] = Weight(by=count)
+        return source
+
+    def _weight(self, step: Step, result: Averaged) -> Weight:
+        if self.blind and self._reductions[step.outputs[0]] is step and not result.rows and _sums(step):
+            return Weight(self.parts)
+        if result.rows is None:
+            return Weight(result.scale)
+        if result.rows.source == LABELS and (loss := classification(step.effect)):
+            labels, weight = step.inputs[loss.labels], None if loss.weight is None else step.inputs[loss.weight]
+            rows = self.placed[step.inputs[0]].rows  # type: ignore[union-attr]
+            if weight or loss.ignored >= 0 or not self.facts.is_never_negative(labels):
+                early = all(self.facts.follows_from_inputs(each) for each in (labels, weight) if each)
+                own = weight and self._pairing.twins[step].inputs[loss.weight]  # type: ignore[index]
+                count = labels_count(step, self.twin[labels], own, loss.ignored, early)
+                return Weight(result.scale, count)
+            if rows is None or rows.is_sorted:
+                return Weight(result.scale)
+            result = Averaged(result.scale, rows)
+        assert result.rows is not None
+        source = result.rows.source
+        while source not in self._row_weights and isinstance(source, tuple):  # flattened since they were chosen
+            source = source[0]
+        of_rows = self._row_weights[source]
+        return of_rows._replace(scale=of_rows.scale * result.scale)
+
+    def _weights_of_inputs(self, step: Step) -> dict[int, Weight]:
+        weights = {at: self.weights[value] for at, value in enumerate(step.inputs) if value in self.weights}
+        for at, weight in list(weights.items()):
+            is_sum = self.blind and weight.by is None  # any factor on it may be the batch's size
+            if (weight.by and not weight.by.early) or (is_sum and step.op.strip("_r") in ("mul", "div", "truediv")):
+                self.findings[step] = Finding(step, Reason.LATE, self._reductions.get(step.inputs[at]))
+                del weights[at]
+        return weights
+
+    def _take_from_whole(self, value: Value) -> None:
+        self.from_whole.add(value)
+        self.placed[value] = SAME
+        self.weights.pop(value, None)
+
+    def _guess(self, value: Value, twin: Value | None) -> None:
+        """What follows from the inputs alone need not be proved: each part can be handed the whole batch's."""
+        self._unproven.add(value)
+        self.placed[value] = _by_shape(value, twin, self._cut) if twin else Mixed(Reason.DIFFERS)
+        if twin:
+            self.twin[value] = twin
+            alike = self.placed[value] == SAME and value.spec.dtype == twin.spec.dtype and not value.dynamic
+            if alike and not self.blind and self.facts.follows_from_inputs(value):
+                self._take_from_whole(value)
+                self._unproven.remove(value)
+            elif isinstance(self.placed[value], Split):
+                self._unproven.remove(value)
+
+    def _give_up(self, step: Step, reason: Reason, outputs: Sequence[Value | None] | None) -> None:
+        paired = outputs if outputs and len(outputs) == len(step.outputs) else [None] * len(step.outputs)
+        for value, twin in zip(step.outputs, paired, strict=True):
+            self._guess(value, twin)
+        if not self.from_whole.issuperset(step.outputs):
+            self._find(step, reason)
+
+    def _find(self, step: Step, reason: Reason) -> None:
+        follows_another = any(isinstance(self.placed.get(value), Mixed) for value in step.inputs)
+        if reason is Reason.NONLINEAR:
+            cause = next((self._reductions[value] for value in step.inputs if value in self._reductions), None)
+            self.findings[step] = Finding(step, reason, cause)
+        else:
+            self.findings[step] = Finding(step, Reason.FOLLOWS if follows_another else reason)
+
+    # Loops over the samples. Each turn's values belong to one part, until a sum or a stack brings them together.
+
+    def _follow_anothers_turn(self, step: Step, inputs: list[Placement]) -> None:
+        self.has_loops = True
+        results = follow_step(step.effect, tuple(inputs), self._cut).results
+        if any(value in self._terms for value in step.inputs) or _MINE in results:
+            return self._give_up(step, Reason.DIFFERS, None)
+        for value, result, kept in zip(step.outputs, results, step.effect.results, strict=True):
+            self.placed[value] = result if isinstance(result, Split) else _OTHERS
+            if isinstance(result, Mixed | Averaged) and _MINE not in inputs and Split not in map(type, inputs):
+                continue
+            if isinstance(result, Mixed | Averaged):
+                return self._give_up(step, Reason.ALONG, None)
+            if kept.same and isinstance(result, Split) and step.inputs[kept.block] in self.twin:
+                self.twin[value] = self.twin[step.inputs[kept.block]]  # it wrote to rows that this part lacks
+
+    def _add_up(self, step: Step, twin: Step | None) -> bool:
+        """A running sum over samples. This part's terms are kept, to be compared with its own sum's at the end."""
+        if not _adds(step):
+            return False
+        operands = step.arguments()[0]
+        if step in self._pairing.looped and twin and len(twin.inputs) == len(step.inputs):
+            own = all(self.placed.get(value) != _OTHERS and value not in self._terms for value in step.inputs)
+            if own and all(map(self.resolve, step.inputs, twin.inputs)):
+                return False
+        terms: list[Value] = []
+        for each in operands:
+            placed = self.placed.get(each) if isinstance(each, Value) else None
+            if placed == _MINE or (placed and each in self._terms):
+                terms += self._terms.get(each) or [self.twin[each]]
+            elif placed != _OTHERS and not _is_zero(each, self.whole):
+                return False
+        total = step.outputs[0]
+        self.placed[total] = Averaged() if terms else _OTHERS
+        if terms:
+            self._terms[total], self.weights[total], self._reductions[total] = terms, Weight(self.parts), step
+        return True
+
+    def _collect(self, step: Step, twin: Step | None) -> None:
+        """`stack` or `cat` of what the turns gave."""
+        joins = (
+            twin and [name_of(call) for call in step.effect.calls] in (["stack"], ["cat"]) and len(step.outputs) == 1
+        )
+        if twin is None or not joins:
+            return self._give_up(step, Reason.ALONG, twin.outputs if twin else None)
+        items, theirs = (next(iter(each.arguments()[0] or each.arguments()[1].values())) for each in (step, twin))
+        mine = [at for at, item in enumerate(items) if self.placed.get(item) == _MINE]
+        all_owned = all(isinstance(self.placed.get(item), Owned) for item in items)
+        if not (all_owned and len(mine) == len(theirs) and all(map(self.resolve, (items[at] for at in mine), theirs))):
+            return self._give_up(step, Reason.DIFFERS, twin.outputs)
+        value, own = step.outputs[0], twin.outputs[0]
+        dim = step.effect.calls[0].arg("dim") % len(value.spec.shape)
+        in_turn = mine == list(range(self._cut.part * len(mine), (self._cut.part + 1) * len(mine)))
+        even = in_turn and len(items) == len(mine) * self.parts and len({item.spec.shape for item in items}) == 1
+        self._row_weights[step] = Weight(self.parts * own.spec.shape[dim] / max(value.spec.shape[dim], 1))
+        self.twin[value], self.placed[value] = own, Split(dim, rows=None if even else Rows(step))
+
+
+def _by_shape(value: Value, twin: Value, cut: Cut) -> Placement:
+    ours, theirs = value.spec.shape, twin.spec.shape
+    if ours == theirs:
+        return SAME
+    differing = [dim for dim, (size, other) in enumerate(zip(ours, theirs, strict=False)) if size != other]
+    if len(ours) == len(theirs) and len(differing) == 1 and ours[differing[0]] == theirs[differing[0]] * cut.parts:
+        return Split(differing[0])
+    return Mixed(Reason.DIFFERS)
+
+
+def _repeating(step: Step, result: Same | Filled, dim: int) -> Placement:
+    """A tensor that grows with the batch, though no sample has entered it."""
+    if isinstance(result, Filled) or Split(dim, ANY) in result.splits:
+        return Split(dim, ANY)
+    if split := next((each for each in result.splits if each.dim == dim), None):
+        return split
+    calls, size = step.effect.calls, step.outputs[0].spec.shape[dim]
+    names = [name_of(call) for call in calls]
+    if names == ["arange"] and (calls[0].arg("start", 0), calls[0].arg("end"), calls[0].arg("step", 1)) == (0, size, 1):
+        return row_numbers(size)
+    if names in (["stack"], ["cat"]) and len(step.inputs) == 1:  # copies of one tensor
+        return Split(dim)
+    return Mixed(Reason.POSITION)
+
+
+def _adds(step: Step) -> bool:
+    calls = step.effect.calls
+    plain = len(calls) == 1 and name_of(calls[0]) == "add" and calls[0].arg("alpha") == 1
+    return plain and len(step.arguments()[0]) == 2
+
+
+def _sums(step: Step) -> bool:
+    """Whether its reduction is a sum, which one trace alone shows by its calls."""
+    calls = step.effect.calls
+    return any(name_of(call) == "sum" or call.arg("reduction") == 2 for call in calls) and name_of(calls[-1]) != "div"
+
+
+def _is_zero(item: object, tape: Tape) -> bool:
+    if not isinstance(item, Value):
+        return item == 0
+    if item.varies or item.requires_grad:
+        return False
+    try:
+        with internals.clean_slate():
+            return not tape.evaluator.data(item).any()
+    except NeedsValues:
+        return False
+    finally:
+        tape.evaluator.forget()
+
+
+def _summands(total: Value, terms: Sequence[Value], tape: Tape) -> list[object]:
+    """What `total` adds up, taken apart as far as `terms`, without the zeros."""
+    found: list[object] = []
+    pending: list[object] = [total]
+    known = set(terms)
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Value) and item not in known and item.producer and _adds(item.producer):
+            pending += item.producer.arguments()[0]
+        elif item in known or not _is_zero(item, tape):
+            found.append(item)
+    return found

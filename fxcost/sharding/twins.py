@@ -1,0 +1,199 @@
+"""Pairing the steps of two traces of one model, on a whole batch and on a part of it, and comparing their settings."""
+
+import numbers
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from fxcost.ir.effects import Effect
+from fxcost.ir.signatures import Held, has_live_numbers
+from fxcost.ir.specs import OpCall
+from fxcost.ir.tape import Step, Tape, Value
+from fxcost.sharding.axes import is_elementwise, name_of
+from fxcost.sharding.calls import COPIES, FILLS, REFILLS, RESHAPES, picked_ranges
+from fxcost.sharding.placements import Cut
+from fxcost.torch_compat.internals import argument_names
+
+# Arguments that only say how large a result is. The shapes of the results are compared in their place.
+_SIZES = frozenset(
+    ["size", "shape", "repeats", "N", "output_size", "end", "split_size", "split_sizes", "groups", "k", "n", "steps"]
+)
+_IDENTITIES = RESHAPES | COPIES | {"expand", "repeat"}
+
+
+class Pairing(NamedTuple):
+    twins: dict[Step, Step]  # of the whole batch's steps, where they have one
+    looped: set[Step]  # those that a loop over the samples runs. Only this part's own turns have twins
+
+
+def pair_steps(whole: Tape, part: Tape, cut: Cut) -> Pairing:
+    """By the line that makes each call, and the order of those calls. Whoever uses a pair checks it."""
+    pairing, theirs = Pairing({}, set()), _by_line(part)
+    for line, steps in _by_line(whole).items():
+        own = theirs.get(line, [])
+        if len(steps) == len(own) * cut.parts and cut.parts > 1:
+            pairing.looped.update(steps)
+            steps = steps[cut.part * len(own) : (cut.part + 1) * len(own)]
+        if len(steps) == len(own):
+            pairing.twins.update(zip(steps, own, strict=True))
+    return pairing
+
+
+def _by_line(tape: Tape) -> dict[Hashable, list[Step]]:
+    steps: dict[Hashable, list[Step]] = defaultdict(list)
+    for step in tape.steps:
+        steps[step.module, step.source, step.op].append(step)
+    return steps
+
+
+def may_be_skipped(step: Step) -> bool:
+    """Whether it does nothing where the shapes allow, as `expand` does for a batch of one."""
+    plain = len(step.inputs) == len(step.outputs) == 1 and step.inputs[0].spec.dtype == step.outputs[0].spec.dtype
+    keeps_gradient = plain and step.inputs[0].requires_grad == step.outputs[0].requires_grad
+    return keeps_gradient and all(name_of(call) in _IDENTITIES for call in step.effect.calls)
+
+
+def same_value(one: Value, other: Value) -> bool:
+    """Within one tape, or between the constants of two."""
+    one, other = _origin(one), _origin(other)
+    if one is other or one.producer or other.producer or one.tensor is None or other.tensor is None:
+        return one is other
+    if one.tensor is other.tensor:
+        return True
+    constants = one.storage.kind == other.storage.kind == "buffer" and not (one.tensor.is_meta or other.tensor.is_meta)
+    return constants and one.spec == other.spec and torch.equal(one.tensor, other.tensor)
+
+
+def _origin(value: Value) -> Value:
+    while (step := value.producer) and may_be_skipped(step) and step.inputs[0].spec.shape == value.spec.shape:
+        value = step.inputs[0]
+    return value
+
+
+class Comparison(NamedTuple):
+    """What it takes for a part's call to do what the whole batch's does."""
+
+    possible: bool = True
+    arguments: Any = None  # frozen ones to use in place of its own, which hold a number such as `1 / len(x)`
+    scale: float = 1.0  # for its result, where such a number is inside the function
+
+
+def compare(whole: Effect, part: Effect, shifts: Mapping[int, int], numbered: int) -> Comparison:
+    """`shifts` and `numbered` are as in `follow_step`."""
+    ours, theirs = whole.signature, part.signature
+    alike = _equal(ours.arguments, theirs.arguments)
+    if ours.mode != theirs.mode or not (alike or _settings(whole, shifts) == _settings(part, {})):
+        return Comparison(possible=False)
+    if not alike and not numbered and _brings_data(whole) and ours.func is not torch.nn.functional.ctc_loss:
+        return Comparison(possible=_equal(_without_slices(ours.arguments), _without_slices(theirs.arguments)))
+    constants, others = _constants(whole), _constants(part)
+    if constants == others:  # but `beta / len(x)` is the same in both only while `beta` is 0
+        live = has_live_numbers(ours.arguments)
+        return Comparison(arguments=_with_numbers_of(ours.arguments, theirs.arguments, ("live",)) if live else None)
+    if (not alike or has_live_numbers(ours.arguments)) and not _settings(whole, {}):
+        return Comparison(arguments=_with_numbers_of(ours.arguments, theirs.arguments, ("live", "scalar", int)))
+    last = whole.calls[-1]
+    if constants[:-1] == others[:-1] and len(constants) == len(others) and len(last.inputs) == 1:
+        (name, (number, *_)), (_, (other, *_)) = constants[-1], others[-1]
+        if name == name_of(last) and name in ("mul", "div") and number and other:
+            return Comparison(scale=number / other if name == "mul" else other / number)
+    return Comparison(possible=False)
+
+
+def numbered_rows(whole: Effect, part: Effect, cut: Cut) -> int:
+    """The length of a `range(len(x))` that the call indexes by, or 0."""
+    if whole.signature.func not in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+        return 0
+    ours, theirs = (list(_ranges(each.signature.arguments)) for each in (whole, part))
+    sizes = {size for size, other in zip(ours, theirs, strict=False) if size == other * cut.parts != other}
+    return sizes.pop() if len(sizes) == 1 and len(ours) == len(theirs) == 1 else 0
+
+
+def _ranges(frozen: Any) -> Iterator[int]:
+    items = frozen.item if type(frozen) is Held else frozen[1:] if type(frozen) is tuple and frozen[0] is list else None
+    if isinstance(items, range | tuple) or (isinstance(items, numpy.ndarray) and items.ndim == 1):
+        yield len(items) if list(items) == list(range(len(items))) else -1
+    elif type(frozen) is tuple:
+        for part in frozen[1:]:
+            yield from _ranges(part)
+
+
+def _equal(one: Any, other: Any) -> bool:
+    """Of frozen arguments. Objects that each trace makes anew, such as hooks, count as equal if their types are."""
+    if type(one) is not type(other):
+        return False
+    if type(one) is tuple:
+        return len(one) == len(other) and all(map(_equal, one, other))
+    if type(one) is Held:
+        if isinstance(one.item, range | numpy.ndarray):
+            return bool(numpy.array_equal(one.item, other.item))
+        return type(one.item) is type(other.item)
+    return bool(one == other) or (one != one and other != other)
+
+
+def _without_slices(frozen: Any) -> Any:
+    if type(frozen) is not tuple:
+        return frozen
+    return None if frozen[0] is slice else tuple(map(_without_slices, frozen))
+
+
+def _brings_data(effect: Effect) -> bool:
+    """Whether it makes a tensor from Python values, which no ATen call shows."""
+    known = set(range(len(effect.signature.inputs)))
+    known.update(wire.tensor for wiring in effect.wiring for wire in wiring.outputs)
+    read = {wire.tensor for wiring in effect.wiring for wire in wiring.inputs} | {
+        each.tensor for each in effect.results
+    }
+    return not read <= known
+
+
+def _named(call: OpCall) -> list[tuple[str, Any]]:
+    return [*zip(argument_names(call.op), call.args, strict=False), *call.kwargs]
+
+
+def _is_arithmetic(call: OpCall) -> bool:
+    return name_of(call) in FILLS | REFILLS or is_elementwise(call)
+
+
+def _constants(effect: Effect) -> list[tuple[str, tuple[Any, ...]]]:
+    """The numbers that enter its arithmetic."""
+    found = []
+    for call in filter(_is_arithmetic, effect.calls):
+        own = tuple(item for _, item in _named(call) if isinstance(item, numbers.Number) and type(item) is not bool)
+        if own:
+            found.append((name_of(call), tuple("nan" if item != item else item for item in own)))
+    return found
+
+
+def _settings(effect: Effect, shifts: Mapping[int, int]) -> list[Hashable]:
+    """Its other calls, with the arguments that say what they do: axes, offsets, modes."""
+    found: list[Hashable] = []
+    for at, call in enumerate(effect.calls):
+        name = name_of(call)
+        if name in ("select", "slice"):
+            start, _, step = picked_ranges(call)[0]
+            if (start := start - shifts.get(at, 0)) or step > 1 or name == "select":
+                found.append((name, call.arg("dim"), start, step))
+        elif not (_is_arithmetic(call) or name in _IDENTITIES):
+            skipped = _SIZES | {"stride"} if name == "as_strided" else _SIZES
+            own = [(key, item) for key, item in _named(call) if key not in skipped and not _holds_tensors(call, item)]
+            found.append((name, repr(own)))
+    return found
+
+
+def _holds_tensors(call: OpCall, item: Any) -> bool:
+    return bool(OpCall(call.op, (item,), (), ()).inputs)
+
+
+def _with_numbers_of(whole: Any, part: Any, kinds: tuple[object, ...]) -> Any:
+    """The part's frozen arguments with the whole batch's numbers of these kinds. Sizes, which are sequences, stay."""
+
+    def chosen(ours: Any, theirs: Any) -> Any:
+        return ours if (ours[0] if type(ours) is tuple else type(ours)) in kinds else theirs
+
+    (_, (_, *args), (_, *kwargs)), (_, (_, *own_args), (_, *own_kwargs)) = whole, part
+    named = ((key, chosen(ours, theirs)) for (_, ours), (key, theirs) in zip(kwargs, own_kwargs, strict=True))
+    return tuple, (tuple, *map(chosen, args, own_args)), (dict, *named)
