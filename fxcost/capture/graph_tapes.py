@@ -48,7 +48,7 @@ def tape_of(
     tape = record(graph_module, args, kwargs, backend=backend, grad=grad is None or grad)
     if example is not None:
         tape.name, tape.rewritten = example.name, rewritten or example.rewritten
-        tape.counters = example.counters
+        tape.assignments = example.assignments
         tape.warnings = list(dict.fromkeys([*example.warnings, *tape.warnings]))
         tape.modules = {path: tape.modules[path] for path in example.modules if path in tape.modules} | tape.modules
         for path, info in tape.modules.items():  # the graph holds plain containers in their place

@@ -84,7 +84,7 @@ def record(
                     outputs = [recorder.value_of(tensor) for tensor in tensors]
                     loss = _loss(recorder, output, required=loss_fn is not None)
             _warn_of_python_state(recorder)
-            counters = inventory.snapshot.changed_numbers()
+            assignments = inventory.snapshot.changed_numbers()
         except FxcostError:
             raise
         except Exception as error:
@@ -112,7 +112,7 @@ def record(
         evaluator=recorder.evaluator,
         warnings=recorder.warnings,
         results=recorder.results,
-        counters=counters,
+        assignments=assignments,
         reads_dynamic_shapes=recorder.reads_dynamic_shapes,
     )
 

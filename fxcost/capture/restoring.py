@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 import torch
 
+from fxcost.ir.tape import Assignment
 from fxcost.ir.trees import is_machinery
 
 _DEPTH = 5
@@ -63,11 +64,11 @@ class Snapshot:
                     return str(name)
         return None
 
-    def changed_numbers(self) -> tuple[str, ...]:
-        """The names of the attributes that held a number and now hold another, as after `self.calls += 1`."""
+    def changed_numbers(self) -> tuple[Assignment, ...]:
+        """The attributes that held a number and now hold another, as after `self.calls += 1`."""
         pairs = ((container, copy) for container, copy in self._filled if isinstance(copy, dict))
         return tuple(
-            str(name)
+            Assignment(container, name, now)
             for container, copy in pairs
             for name, before in copy.items()
             if (now := container.get(name)) is not before and is_number(before) and is_number(now) and now != before

@@ -145,6 +145,14 @@ class ModuleInfo(NamedTuple):
     packed_params: int  # quantised weights, which are no tensors
 
 
+class Assignment(NamedTuple):
+    """Of a number to an attribute of the model."""
+
+    attributes: dict[str, Any]
+    name: str
+    value: float
+
+
 class DataSource(Protocol):
     """Works out the real data of a tape's values."""
 
@@ -174,7 +182,7 @@ class Tape:
     warnings: list[str]
     results: dict[str, Any]  # by the name of an fx node, what it gives, with a `Value` for each tensor
     reads_dynamic_shapes: bool = False  # Python has read the shape of a `dynamic` value
-    counters: tuple[str, ...] = ()  # attributes that hold numbers, and that forward changes
+    assignments: tuple[Assignment, ...] = ()  # that forward made, and that were undone
     rewritten: bool = False  # a pass that no recipe names has changed the graph since it was first recorded
 
     @property

@@ -13,7 +13,7 @@ from fxcost.recipe.rewrites import Pass
 from fxcost.recipe.road import tape_by
 from fxcost.sharding.placements import Cut
 from fxcost.sharding.separation import Separation, separate
-from fxcost.sharding.verdicts import check_inputs, warnings_of
+from fxcost.sharding.verdicts import check_inputs, counter_warning, warnings_of
 
 
 def without_own_rewrites(recipe: Recipe) -> tuple[Recipe, tuple[Pass, ...]]:
@@ -48,7 +48,19 @@ class Batch:
             axes = {v: given[key] for v in part.inputs if (key := (v.spec.shape, v.spec.dtype)) in given}
         separation = separate(self.whole or part, part, Cut(self.count, index), axes)
         check_inputs(separation, inputs.sequences_by_sample())
-        return separation, warnings_of(separation, part, self.size)
+        counters = self._counters(inputs, index, part)
+        return separation, [*warnings_of(separation, part, self.size), *map(counter_warning, counters)]
+
+    def _counters(self, inputs: Inputs, index: int, part: Tape) -> list[str]:
+        """The attributes that a second forward would change again. One that settles at once does no harm."""
+        before = [attributes[name] for attributes, name, _ in part.assignments]
+        try:
+            for attributes, name, value in part.assignments:
+                attributes[name] = value
+            return [each.name for each in self.trace(inputs, index).assignments] if before else []
+        finally:
+            for (attributes, name, _), value in zip(part.assignments, before, strict=True):
+                attributes[name] = value
 
 
 def planning_warnings(model: Any, inputs: Inputs, size: int, recipe: Recipe, traced: dict[int, Tape]) -> list[str]:
@@ -57,6 +69,8 @@ def planning_warnings(model: Any, inputs: Inputs, size: int, recipe: Recipe, tra
     traced = {} if later else traced
     batch = Batch(model, inputs, size, recipe, traced.get(inputs.size) if size < inputs.size else None)
     separation, messages = batch.separate(inputs, 0, traced.get(size) or batch.trace(inputs, 0))
-    if separation.axis and (separation.axis.has_loops or inputs.sequences_by_sample()):  # the first may be a lucky one
+    if separation.axis and (
+        separation.axis.is_for_one_part or inputs.sequences_by_sample()
+    ):  # the first may be a lucky one
         messages += batch.separate(inputs, batch.count - 1, batch.trace(inputs, batch.count - 1))[1]
     return list(dict.fromkeys(messages))

@@ -41,7 +41,7 @@ class MicrobatchGraph:
         index: int,
     ) -> None:
         self._plan, self._process, self.share = retracer.plan, process, separation.share
-        self.index = index if separation.axis and separation.axis.has_loops else None
+        self.index = index if separation.axis and separation.axis.is_for_one_part else None
         self.placements, share, device = separation.outputs, separation.share, process.device
         if share is None and tape.grad:
             raise UsageError("The model returns no loss. Pass it labels, or give `loss_fn` and a `target`.")

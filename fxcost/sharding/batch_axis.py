@@ -62,7 +62,7 @@ class BatchAxis:
         self.from_whole: set[Value] = set()  # worked out from the whole batch's inputs, and handed to each part
         self.findings: dict[Step, Finding] = {}
         self.patches: dict[Step, tuple[Step, Patch]] = {}  # by the whole batch's step: its twin, and the change
-        self.has_loops = False  # what was shown holds for this part alone
+        self.is_for_one_part = False  # what was shown holds for this part alone, as with a loop over samples
         self._unproven: set[Value] = set()  # results of findings, which need none of their own
         self._terms: dict[Value, list[Value]] = {}  # of a running sum over samples: the twins of this part's terms
         self._reductions: dict[Value, Step] = {}  # where each averaged value lost the axis
@@ -113,7 +113,7 @@ class BatchAxis:
         if shifts or _OTHERS in results:
             if step not in self._pairing.looped and len(results) == 1:
                 return self._give_up(step, Reason.ALONG, outputs)
-            self.has_loops = True
+            self.is_for_one_part = True
         if step not in self._pairing.looped and _OTHERS in results and results.count(_MINE) == len(outputs):
             own = iter(outputs)
             outputs = [next(own) if each == _MINE else None for each in results]
@@ -143,6 +143,9 @@ class BatchAxis:
     def _compare(self, step: Step, twin: Step | None, shifts: dict[int, int], numbered: int) -> twins.Comparison:
         if twin is None or twin is step:
             return twins.Comparison()
+        if step.func is torch.nn.functional.ctc_loss:
+            self.is_for_one_part = True
+            return twins.compare_lengths(step, twin, self._cut)
         key = step.effect, twin.effect, tuple(shifts.items())
         if key not in self._comparisons:
             self._comparisons[key] = twins.compare(step.effect, twin.effect, shifts, numbered)
@@ -272,7 +275,7 @@ class BatchAxis:
     # Loops over the samples. Each turn's values belong to one part, until a sum or a stack brings them together.
 
     def _follow_anothers_turn(self, step: Step, inputs: list[Placement]) -> None:
-        self.has_loops = True
+        self.is_for_one_part = True
         results = follow_step(step.effect, tuple(inputs), self._cut).results
         if any(value in self._terms for value in step.inputs) or _MINE in results:
             return self._give_up(step, Reason.DIFFERS, None)

@@ -87,7 +87,7 @@ def compare(whole: Effect, part: Effect, shifts: Mapping[int, int], numbered: in
     alike = _equal(ours.arguments, theirs.arguments)
     if ours.mode != theirs.mode or not (alike or _settings(whole, shifts) == _settings(part, {})):
         return Comparison(possible=False)
-    if not alike and not numbered and _brings_data(whole) and ours.func is not torch.nn.functional.ctc_loss:
+    if not alike and not numbered and _brings_data(whole):
         return Comparison(possible=_equal(_without_slices(ours.arguments), _without_slices(theirs.arguments)))
     constants, others = _constants(whole), _constants(part)
     if constants == others:  # but `beta / len(x)` is the same in both only while `beta` is 0
@@ -101,6 +101,20 @@ def compare(whole: Effect, part: Effect, shifts: Mapping[int, int], numbered: in
         if name == name_of(last) and name in ("mul", "div") and number and other:
             return Comparison(scale=number / other if name == "mul" else other / number)
     return Comparison(possible=False)
+
+
+def compare_lengths(whole: Step, part: Step, cut: Cut) -> Comparison:
+    """For a function that is given a length for each sample as plain numbers, as CTC is."""
+
+    def share(item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return list(item)[len(item) // cut.parts * cut.part :][: len(item) // cut.parts]
+        return item
+
+    (args, kwargs), (own_args, own_kwargs) = whole.arguments(), part.arguments()
+    pairs = zip((*args, *kwargs.values()), (*own_args, *own_kwargs.values()), strict=True)
+    plain = [(ours, list(theirs) if isinstance(theirs, tuple) else theirs) for ours, theirs in pairs]
+    return Comparison(all(isinstance(ours, Value) or share(ours) == theirs for ours, theirs in plain))
 
 
 def numbered_rows(whole: Effect, part: Effect, cut: Cut) -> int:

@@ -31,10 +31,9 @@ BLIND = (
 
 
 def warnings_of(separation: Separation, part: Tape, size: int) -> list[str]:
-    """`size` is that of a micro-batch."""
-    counters = [counter_warning(name) for name in part.counters]
+    """`size` is that of a micro-batch. One that is the whole batch has nothing to warn of."""
     if separation.axis is None:
-        return counters
+        return []
     norms = [step for step in part.steps if _is_batch_norm(step)]
     messages = [
         f"{step.module or 'The model'} normalises over the batch, and sees micro-batches of {size}. "
@@ -48,7 +47,7 @@ def warnings_of(separation: Separation, part: Tape, size: int) -> list[str]:
         messages += [_message(each) for each in sorted(by_line.values(), key=lambda each: each.step.index)][
             :_MOST_SHOWN
         ]
-    return messages + counters + _state_warnings(part, {step.module for step in norms})
+    return messages + _state_warnings(part, {step.module for step in norms})
 
 
 def counter_warning(name: str) -> str:
