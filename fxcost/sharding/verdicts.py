@@ -74,7 +74,7 @@ def _message(finding: Finding) -> str:
 
 
 def _state_warnings(tape: Tape, known: set[str]) -> list[str]:
-    """A write that depends on no earlier state and no data, such as filling a cache, can be made any number of times."""
+    """A write that depends on no earlier state and no data, such as filling a cache, can be made again and again."""
     for step in tape.steps:
         written = [value for value in step.writes if value.storage.kind in STATE_KINDS]
         if written and step.module not in known and step.op != "instance_norm":

@@ -110,3 +110,22 @@ def test_printable_functions_and_shared_storage():
     x = torch.ones(4, device="meta")
     assert internals.fx_can_print(F.linear) and not internals.fx_can_print(internals.body_of(F.relu))
     assert internals.storage_key(x) == internals.storage_key(x[1:]) != internals.storage_key(x + 1)
+
+
+def test_a_replace_hook_hears_of_each_replacement_once():
+    graph, heard = torch.fx.symbolic_trace(lambda x: x.sin().cos()), []
+
+    def hook(old, new, user):
+        heard.append((old.name, new, user.name))
+
+    internals.add_replace_hook(graph, hook)
+    internals.add_replace_hook(graph, hook)
+    x, sin, _, _ = graph.graph.nodes
+    sin.replace_all_uses_with(x)
+    assert heard == [("sin", "x", "cos")]
+
+
+def test_the_tables_of_a_module_and_the_global_hooks():
+    assert set(internals.MODULE_TABLES) < internals.module_attributes()
+    with torch.nn.modules.module.register_module_forward_hook(print):
+        assert print in internals.GLOBAL_FORWARD_HOOKS[0].values()
