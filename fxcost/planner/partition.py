@@ -20,7 +20,7 @@ MOST_ENUMERATED = 1_500_000  # partitions × actions
 STAGE_RANGES = 80_000  # that one round of dynamic programming prices
 POLISH_WORK = 12_000_000  # partitions × actions
 POLISH_ROUNDS = 12
-FEW_STAGES = 4
+FEW_STAGES, GRID_POSITIONS = 4, 16
 STEPS = (1, -1, 2, -2, 3, -3, 5, -5, 8, -8)
 
 
@@ -98,6 +98,9 @@ def balance(pricing: Pricing, positions: np.ndarray, thorough: bool) -> np.ndarr
 def polish(pricing: Pricing, positions: np.ndarray, seeds: np.ndarray) -> np.ndarray:
     """The best of `seeds`, improved by moving cuts for as long as the simulated step gets shorter."""
     positions = np.union1d(positions, seeds)
+    if pricing.events.microbatches <= pricing.events.stages <= FEW_STAGES:
+        # The step is then one long path, and its shortest may be far from any even partition.
+        seeds = np.concatenate([seeds, _grid(positions, pricing.events.stages)], axis=1)
     scores = pricing.estimate(seeds).score
     path, score = np.searchsorted(positions, seeds[:, scores.argmin()]), scores.min()
     actions, work = len(pricing.events.code), POLISH_WORK
@@ -118,6 +121,13 @@ def polish(pricing: Pricing, positions: np.ndarray, seeds: np.ndarray) -> np.nda
         scores = pricing.estimate(positions[np.array(trials).T]).score
         path, score = trials[scores.argmin()], scores.min()
     return positions[path][:, None]
+
+
+def _grid(positions: np.ndarray, stages: int) -> np.ndarray:
+    """Every partition at a few evenly spaced ones of `positions`, which include the start and the end."""
+    inner = positions[1:-1]
+    spaced = inner[np.linspace(0, len(inner) - 1, min(len(inner), GRID_POSITIONS)).astype(np.int64)]
+    return np.array([(0, *cuts, positions[-1]) for cuts in itertools.combinations(spaced, stages - 1)]).T
 
 
 def _quantiles(weights: np.ndarray, shares: np.ndarray) -> np.ndarray:
@@ -207,10 +217,6 @@ def _moves(pricing: Pricing, positions: np.ndarray, path: np.ndarray) -> np.ndar
         near = np.searchsorted(smooth, path[cut])
         for target in (*(path[cut] + step for step in STEPS), *smooth[max(near - 1, 0) : near + 1]):
             moves.append(np.concatenate([path[:cut], [target], path[cut + 1 :]]))
-    # With few micro-batches the step is one long path, which may shorten only if several cuts move at once.
-    if events.microbatches <= events.stages <= FEW_STAGES:
-        together = itertools.product((0, *STEPS[:4]), repeat=events.stages - 1)
-        moves += [path + np.array((0, *steps, 0)) for steps in together]
     shifts = []
     for heavy, light in itertools.product(order[:3], dict.fromkeys([*order[-6:], 0, events.stages - 1])):
         run = slice(min(heavy, light) + 1, max(heavy, light) + 1)
