@@ -160,7 +160,7 @@ def test_debug_shows_the_traceback(cli):
 
 @pytest.mark.parametrize("model", ["gpt2", "resnet50"])
 def test_a_missing_extra_is_named(cli, monkeypatch, model):
-    for module in (extras, "fxcost.cli.models"):
+    for module in (extras, "fxcost.models.loading"):
         monkeypatch.setattr(
             *([f"{module}.installed"] if isinstance(module, str) else [module, "installed"]), lambda _: None
         )
