@@ -1,12 +1,16 @@
 """A plan's cuts in the terms of other trainers."""
 
+import warnings
 from typing import Any
 
-from fxcost.errors import PlanError, unknown_name
+from fxcost.errors import FxcostWarning, PlanError, unknown_name
 from fxcost.planner.schedules import V_SHAPED
 from fxcost.records.plan import PlanRecord
+from fxcost.records.report import ModuleRecord
 
 FORMATS = ("split-spec", "torchtitan", "megatron")
+_TORCHTITAN_ENDS = {"Embedding": "tok_embeddings", "Norm": "norm", "Linear": "lm_head"}  # by a word in the class name
+_MEGATRON_SCHEDULES = ("1f1b", "interleaved")
 _REMEDY = "Plan with split='whole-blocks'."
 
 
@@ -33,7 +37,7 @@ def _within(name: str, modules: tuple[str, ...]) -> bool:
 
 
 def _torchtitan(record: PlanRecord, blocks: list[list[str]]) -> list[list[str]]:
-    """Its `module_fqns_per_model_part`, which lists blocks one by one."""
+    """Its `module_fqns_per_model_part`. It keeps the direct children that are named, and items of those that are lists."""
     parts = []
     for stage, own in zip(record.stages, blocks, strict=True):
         names: list[str] = []
@@ -42,15 +46,67 @@ def _torchtitan(record: PlanRecord, blocks: list[list[str]]) -> list[list[str]]:
             only_blocks = inner and all(block.rpartition(".")[0] == module for block in inner)
             names += inner if only_blocks else [module]
         parts.append(names)
-    return parts
+    if all("." not in name or (name in record.blocks and name.count(".") == 1) for part in parts for name in part):
+        return parts
+    renamed = _as_torchtitan_decoder(record)
+    return [[new for old, new in renamed.items() if _within(old, stage.modules)] for stage in record.stages]
+
+
+def _as_torchtitan_decoder(record: PlanRecord) -> dict[str, str]:
+    """By our name, torchtitan's for each part of a decoder, in the order in which they run."""
+    _require_one_stack(record, "torchtitan")
+    parents = {module.name.rpartition(".")[0] for module in record.report.modules}
+    leaves = [module for module in _outside_blocks(record) if module.name not in parents]
+    # A tied head has no parameters of its own.
+    ends = [module for module in leaves if module.params or module.type == "Linear"]
+    roles = [
+        next((role for kind, role in _TORCHTITAN_ENDS.items() if kind in module.type), module.name) for module in ends
+    ]
+    placed = all(any(_within(module.name, stage.modules) for stage in record.stages) for module in ends)
+    if sorted(roles) != sorted(_TORCHTITAN_ENDS.values()) or not placed:
+        raise PlanError(
+            "torchtitan takes a model's direct children, or a decoder of one embedding, blocks, a norm and a head. "
+            f"Beside its nested blocks, this model has {', '.join(module.name for module in ends) or 'nothing'}. "
+            "Export it as 'split-spec'."
+        )
+    named = {role: module.name for role, module in zip(roles, ends, strict=True)}
+    layers = {block: f"layers.{index}" for index, block in enumerate(record.blocks)}
+    return {named["tok_embeddings"]: "tok_embeddings", **layers, named["norm"]: "norm", named["lm_head"]: "lm_head"}
+
+
+def _outside_blocks(record: PlanRecord) -> list[ModuleRecord]:
+    return [module for module in record.report.modules if module.name and not _within(module.name, record.blocks)]
+
+
+def _require_one_stack(record: PlanRecord, trainer: str) -> None:
+    """An encoder beside a decoder, or a vision tower, has no place in a layout of one run of layers."""
+    stacks = {block.rpartition(".")[0] for block in record.blocks}
+    for module in _outside_blocks(record):
+        parent = module.name.rpartition(".")[0]
+        container, _, index = parent.rpartition(".")
+        if module.params and index.isdecimal() and not any(_within(block, (parent,)) for block in record.blocks):
+            stacks.add(container)
+    if len(stacks) > 1:
+        raise PlanError(
+            f"{trainer} lays out one stack of layers, and this model has {', '.join(sorted(stacks))}. "
+            "Export it as 'split-spec'."
+        )
 
 
 def _megatron(record: PlanRecord, blocks: list[list[str]]) -> str:
     """E is the embedding, t a transformer layer, and L the head with the loss."""
+    _require_one_stack(record, "Megatron")
     if record.schedule in V_SHAPED:
         raise PlanError(
             f"Megatron places stages round-robin, not in the V of {record.schedule}. Plan with 'interleaved'."
         )
     if any(not own for own in blocks[1:-1]):
         raise PlanError(f"A middle stage has no block, which Megatron cannot express. {_REMEDY}")
+    if record.schedule not in _MEGATRON_SCHEDULES:
+        warnings.warn(
+            f"Megatron has no {record.schedule} schedule, so this plan's time and memory will not hold there. "
+            "Plan with schedule='1f1b' or 'interleaved'.",
+            FxcostWarning,
+            stacklevel=4,
+        )
     return "E" + "|".join(f"t*{len(own)}" if len(own) > 1 else "t" * len(own) for own in blocks) + "L"

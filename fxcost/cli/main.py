@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import fxcost
+from fxcost.cli.overwriting import refuse_overwriting_inputs
 from fxcost.errors import FxcostError, FxcostWarning
 from fxcost.render.text import printable
 
@@ -50,6 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.simplefilter("once", FxcostWarning)
             warnings.showwarning = _show_warning
         try:
+            refuse_overwriting_inputs(args)
             return args.run(args) or 0
         except BrokenPipeError:  # the reader, such as `head`, has what it wants
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import inspect
 import json
+import re
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -44,6 +45,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "t5-small": {"model_type": "t5", "decoder_start_token_id": 0},
 }
 _LONGEST_DEFAULT = 8192
+_COUNTS = re.compile(r"(num|n)_\w*(layers?|heads?|experts)|\w*coder_layers|depth|(hidden|intermediate|vocab)_size")
 _HEADS = ("Seq2SeqLM", "CausalLM", "MaskedLM", "ImageClassification", "SpeechSeq2Seq")
 _LANGUAGE_HEADS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration")
 
@@ -71,6 +73,7 @@ def load(name: str, request: "Request") -> tuple[Any, tuple[Any, ...], dict[str,
         config = _from_file(transformers, path / "config.json" if path.is_dir() else path)
     else:
         config = _from_hub(name, request.trust_remote_code)
+    _check_sizes(config, name)
     config.use_cache, config.architectures = False, config.architectures or []
     dtype = request.dtype or config.dtype or torch.float32
     named = getattr(transformers, (config.architectures or [""])[0], None)
@@ -115,6 +118,25 @@ def example(model: Any, request: "Request") -> dict[str, Any]:
     elif config.is_encoder_decoder and "decoder_input_ids" in accepted:
         inputs["decoder_input_ids"] = tokens()
     return inputs
+
+
+def _check_sizes(config: Any, name: str) -> None:
+    """transformers builds these models without complaint: a negative number of layers gives none."""
+    for key, value in vars(config).items():
+        if key in config.sub_configs and hasattr(value, "sub_configs"):
+            _check_sizes(value, f"{name} ({key})")
+        elif type(value) is int and value < 0 and _COUNTS.fullmatch(key) and value != _default(config, key):
+            raise UsageError(f"{name} has {key} = {value}. Give a number above zero.")
+    heads, groups = (vars(config).get(key) for key in ("num_attention_heads", "num_key_value_heads"))
+    if type(heads) is int and type(groups) is int and groups and heads % groups:
+        raise UsageError(
+            f"{name} has {heads} attention heads, which {groups} key-value heads cannot share. "
+            "Give a num_key_value_heads that divides num_attention_heads."
+        )
+
+
+def _default(config: Any, key: str) -> Any:
+    return getattr(inspect.signature(type(config)).parameters.get(key), "default", None)
 
 
 def _sample_shape(config: Any, main: str) -> tuple[int, ...]:

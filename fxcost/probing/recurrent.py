@@ -77,6 +77,8 @@ def _recurrent(cell: str) -> Callable[..., Any]:
         plain = cell == "lstm" and not packed and states[0].shape == states[1].shape
         onednn = plain and sandbox.kind == "cpu" and internals.onednn_takes_lstm(x.dtype)
         dtype, low = _result_dtype(sandbox, cell, states[0], fused=onednn), _autocast(sandbox) or x.dtype
+        if sandbox.kind == "cuda" and _autocast(sandbox):  # cuDNN's layers run in fp16, whichever dtype is asked for
+            dtype = low = torch.float16
         swap = not packed and args[-1]
         # What is saved is the sequence in time order and in the products' dtype. Each direction may make its own.
         twice = both and (x.dtype != low or (swap and not onednn))

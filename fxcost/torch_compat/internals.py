@@ -212,10 +212,6 @@ def meta_view(storage: torch.UntypedStorage, offset: int, shape: Any, stride: An
     return empty.set_(storage, offset, shape, stride)
 
 
-def cuda_autocasts(name: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(name, "AutocastCUDA")
-
-
 def onednn_takes_lstm(dtype: torch.dtype) -> bool:
     """Whether this machine gives oneDNN an LSTM whose input has this dtype."""
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxcost
-from fxcost.probing import cuda
+from fxcost.probing import autocast as autocast_lists
+from fxcost.torch_compat.autocasting import cuda_autocast_names
 from tests import oracle, zoo
 from tests.capture.test_trace import Around
 
@@ -265,15 +266,16 @@ def test_the_allocator_rounds_and_the_context_is_apart():
 @pytest.mark.parametrize(
     ("macro", "ours"),
     [
-        ("LOWER_PRECISION_FP", cuda.AUTOCAST_LOWER),
-        ("FP32", cuda.AUTOCAST_FP32),
-        ("FP32_SET_OPT_DTYPE", cuda.AUTOCAST_FP32_RESULT),
-        ("PROMOTE", cuda.AUTOCAST_WIDEST),
+        ("LOWER_PRECISION_FP", autocast_lists.AUTOCAST_LOWER),
+        ("FP32", autocast_lists.AUTOCAST_FP32),
+        ("FP32_SET_OPT_DTYPE", autocast_lists.AUTOCAST_FP32_RESULT),
+        ("PROMOTE", autocast_lists.AUTOCAST_WIDEST),
     ],
 )
 def test_the_autocast_lists_are_those_of_the_installed_torch(macro, ours):
     header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text().replace("\\\n", "")
-    assert set(re.findall(r" _\((\w+)", re.search(rf"#define AT_FORALL_{macro}\(_\)(.*)", header)[1])) == ours
+    listed = set(re.findall(r" _\((\w+)", re.search(rf"#define AT_FORALL_{macro}\(_\)(.*)", header)[1]))
+    assert listed == ours & cuda_autocast_names()
 
 
 @pytest.mark.gpu

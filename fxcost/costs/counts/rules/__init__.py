@@ -36,7 +36,10 @@ def count(call: OpCall) -> Work | None:
     name = op_name(call.op)
     formula = RULES.get(name) or RULES.get(name.removesuffix("_"))
     if formula:
-        return formula(call)
+        work = formula(call)
+        if work and work.macs and any(spec.dtype.is_complex for spec in call.inputs):
+            return Work(4 * work.macs, work.flops + 6 * work.macs)  # a complex MAC is four real ones
+        return work
     if call.op.is_view or {torch.Tag.inplace_view, torch.Tag.view_copy} & set(call.op.tags):
         return FREE
     return pointwise.one_each(call) if pointwise.is_tagged(call.op) else None
