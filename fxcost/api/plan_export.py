@@ -37,7 +37,7 @@ def _within(name: str, modules: tuple[str, ...]) -> bool:
 
 
 def _torchtitan(record: PlanRecord, blocks: list[list[str]]) -> list[list[str]]:
-    """Its `module_fqns_per_model_part`. It keeps the direct children that are named, and items of those that are lists."""
+    """Its `module_fqns_per_model_part`. It matches only direct children, and the items of those that are lists."""
     parts = []
     for stage, own in zip(record.stages, blocks, strict=True):
         names: list[str] = []

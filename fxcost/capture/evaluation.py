@@ -1,10 +1,12 @@
 """Real data for the few values that a model's Python code reads, by running only the steps they depend on."""
 
+import contextlib
 from typing import Any
 
 import torch
 
 from fxcost.capture import meta_mode
+from fxcost.capture.repeated_rows import RepeatedRows
 from fxcost.ir import trees
 from fxcost.ir.effects import NeedsValues
 from fxcost.ir.signatures import ArgumentBuilder, Signature
@@ -21,6 +23,14 @@ def _blank(value: Value) -> torch.Tensor:
     return torch.empty((), dtype=value.spec.dtype, device=value.device).expand(value.spec.shape)
 
 
+def _in_own_layout(tensor: torch.Tensor, value: Value) -> torch.Tensor:
+    """Undoes the sharing of rows that `RepeatedRows` brings."""
+    spec = value.spec
+    if not value.producer or not spec.shape or tensor.stride(0) or 0 in spec.stride or value.storage.written:
+        return tensor
+    return tensor.new_empty_strided(spec.shape, spec.stride).copy_(tensor)
+
+
 class Evaluator:
     """Leaves the model, the example and the random state untouched. Needs a clean slate."""
 
@@ -30,7 +40,7 @@ class Evaluator:
 
     def forget(self) -> None:
         self._data: dict[Value, torch.Tensor] = {}
-        self._borrowed: set[Storage] = set()  # the user's own memory
+        self._borrowed: set[Storage] = set()  # not to be written to: the user's own memory, or shared rows
         self._last_write: dict[Storage, int] = {}
         self._random_state: torch.Tensor | None = None
 
@@ -40,8 +50,7 @@ class Evaluator:
             self.forget()
             steps = self._missing(value)
         for step in steps:
-            fetch = _blank if step.func in SHAPE_ONLY else self._fetch
-            result = self.run(step.effect.signature, [fetch(each) for each in step.inputs])
+            result = self._run_step(step)
             written = [self._fetch(step.inputs[each.block]) for each in step.effect.results[step.effect.returned :]]
             self._data.update(zip(step.outputs, trees.flatten(result).tensors + written, strict=True))
             self._last_write.update((each.storage, step.index) for each in step.writes)
@@ -56,6 +65,19 @@ class Evaluator:
             result = signature.func(*args, **kwargs)
             self._random_state = torch.get_rng_state()
         return result
+
+    def _run_step(self, step: Step) -> Any:
+        signature = step.effect.signature
+        if step.func in SHAPE_ONLY:
+            return self.run(signature, [_blank(value) for value in step.inputs])
+        tensors = [self._fetch(value) for value in step.inputs]
+        repeats = any(tensor.dim() and not tensor.stride(0) for tensor in tensors)
+        values = (*step.inputs, *step.outputs)
+        if repeats and not step.effect.random and not any(value.storage.written for value in values):
+            self._borrowed.update(value.storage for value in step.outputs)
+            with contextlib.suppress(RuntimeError), RepeatedRows():  # such as a view that needs dense rows
+                return self.run(signature, tensors)
+        return self.run(signature, list(map(_in_own_layout, tensors, step.inputs)) if repeats else tensors)
 
     def _missing(self, value: Value) -> list[Step]:
         """Also raises, before anything runs, if a tensor that they start from has no data."""

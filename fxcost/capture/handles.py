@@ -12,6 +12,7 @@ class Handle(DatalessTensor):
 
     _value: Value
     _steps: list[Step]
+    _looks_real = False  # though it derives from an input
 
     @classmethod
     def of(cls, value: Value, steps: list[Step]) -> "Handle":
@@ -26,7 +27,7 @@ class Handle(DatalessTensor):
         That is the path we want for what derives from the inputs. What derives from constants looks real,
         so that they take the same shortcuts as in a real run.
         """
-        return FakeTensor if self._value.varies else Handle
+        return FakeTensor if self._value.varies and not self._looks_real else Handle
 
     def __del__(self) -> None:
         if value := self.__dict__.get("_value"):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from fxcost.capture import replay
+from fxcost.capture import absent_gpu, replay
 from fxcost.capture.handles import Handle
 from fxcost.capture.patches import Patches
 from fxcost.capture.recorder import Recorder
@@ -31,6 +31,7 @@ _SIZE_QUESTIONS = {Tensor.size, Tensor.shape.__get__, Tensor.numel, Tensor.__len
 _SCALAR_READS = {Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__}
 _TENSOR_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag", "data"}
 _COMPOSITES = {F.multi_head_attention_forward}  # worth cutting inside
+_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _DIFFERENTIATIONS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 
 
@@ -41,6 +42,8 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._recorder.poses_as_gpu and ("device" in kwargs or func is Tensor.to):
+            args, kwargs = self._at_home(args, kwargs)
         # Under vmap the tensors here are wrappers. The dispatch mode gets the ones inside.
         if func in _LAYOUT_QUESTIONS or internals.inside_functorch():
             if self._recorder.has_dynamic_shapes and func in _SIZE_QUESTIONS and type(args[0]) is Handle:
@@ -61,6 +64,9 @@ class _Functions(TorchFunctionMode):
             kwargs = kwargs | {"weight": sources.local_of(func, "weight")}
         if func is internals.traceable_assert and not isinstance(args[0], Tensor):
             return func(*args, **kwargs)
+        if func in _FROM_DATA and _holds_tensors(args[-1] if args else None):
+            with self:
+                return _stacked(func, *args, **kwargs)
         if func in _COMPOSITES:
             with self:
                 return internals.body_of(func)(*args, **kwargs)
@@ -77,6 +83,12 @@ class _Functions(TorchFunctionMode):
             ]
         return recorder.call(func, args, kwargs)
 
+    def _at_home(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        def own(item: Any) -> Any:
+            return self._recorder.home if absent_gpu.names_gpu(item) else item
+
+        return tuple(map(own, args)), {name: own(item) for name, item in kwargs.items()}
+
     def _pinned(self, func: Any, tensor: Tensor) -> Any:
         """Integers that a kernel reads straight from memory become part of the signature."""
         values = self._recorder.read(Tensor.tolist, tensor)
@@ -91,8 +103,10 @@ class _Functions(TorchFunctionMode):
         value = self._recorder.peek(tensor)
         if name == "dtype":
             return value.spec.dtype
+        at_home = value.device is self._recorder.home
+        device = absent_gpu.SEEN_DEVICE if at_home and self._recorder.poses_as_gpu else value.device
         if name == "device":
-            return value.device
+            return device
         if name == "requires_grad":
             return value.requires_grad
         is_leaf = value.tensor is not None or not value.requires_grad
@@ -100,7 +114,7 @@ class _Functions(TorchFunctionMode):
             return is_leaf
         if name == "grad_fn":
             return None if is_leaf else object()
-        return name == f"is_{value.device.type}"
+        return name == f"is_{device.type}"
 
     def _assign(self, setter: Any, tensor: Tensor, item: Any) -> None:
         recorder, name = self._recorder, getattr(setter.__self__, "__name__", "")
@@ -116,6 +130,23 @@ class _Functions(TorchFunctionMode):
 
 def _is_index(item: Any) -> bool:
     return isinstance(item, Tensor) and not item.is_floating_point()
+
+
+def _holds_tensors(data: Any) -> bool:
+    return type(data) in (list, tuple) and any(isinstance(item, Tensor) or _holds_tensors(item) for item in data)
+
+
+def _stacked(func: Any, *args: Any, requires_grad: bool = False, **options: Any) -> Tensor:
+    """`torch.tensor([x.max(), 1])` reads its elements from memory. Stacking them gives the same, for any data."""
+    like = {"dtype": args[0].dtype, "device": args[0].device} if func is Tensor.new_tensor else {"device": "cpu"}
+    like |= {name: options[name] for name in ("dtype", "device") if options.get(name) is not None}
+
+    def build(data: Any) -> Tensor:
+        if isinstance(data, Tensor):
+            return data.detach().reshape(()).to(**like)
+        return torch.stack([build(item) for item in data]) if _holds_tensors(data) else torch.tensor(data, **like)
+
+    return build(args[-1]).requires_grad_() if requires_grad else build(args[-1])
 
 
 def _as_numpy(recorder: Recorder, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:

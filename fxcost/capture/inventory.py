@@ -1,5 +1,6 @@
 """The modules, parameters and buffers that a trace meets, under the model's own names."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,10 +10,12 @@ from fxcost.capture.handles import Handle
 from fxcost.capture.restoring import Snapshot
 from fxcost.errors import TraceError
 from fxcost.ir.specs import TensorSpec
-from fxcost.ir.tape import ModuleInfo, Scope, Storage, Value
+from fxcost.ir.tape import Argument, ModuleInfo, Scope, Storage, Value
 from fxcost.records.limits import MAX_NESTING
 from fxcost.torch_compat import internals
 from fxcost.torch_compat.internals import size_hint
+
+_UNSHARDED = "fxcost traces a model as one device holds it whole. Give it the model before it is sharded."
 
 
 class Inventory:
@@ -22,6 +25,7 @@ class Inventory:
         self.transient: set[str] = set()
         self.modules: dict[str, ModuleInfo] = {"": ModuleInfo("function", (), (), 0)}
         self.current: dict[int, Value] = {}  # by a real tensor's id, the value that it has now
+        self.classes: set[type] = set()  # of the modules
         self._paths: dict[int, list[str]] = {}
         self._buffers: list[tuple[torch.nn.Module, str, Value]] = []
         self._storages: dict[tuple[int, int], Storage] = {}
@@ -30,6 +34,10 @@ class Inventory:
 
     def adopt(self, root: torch.nn.Module, prefix: str) -> None:
         for path, module in walk_modules(root, prefix):
+            if type(module) not in self.classes:
+                self.classes.add(type(module))
+                if _is_a(module, "torch.distributed.fsdp", "FSDPModule", "FullyShardedDataParallel"):
+                    raise TraceError(f"{path or 'The model'} is sharded by fully_shard or FSDP. {_UNSHARDED}")
             self._paths.setdefault(id(module), []).append(path)
             self._kept.append(module)
             dot = f"{path}." if path else ""
@@ -79,6 +87,8 @@ class Inventory:
     def external(self, name: str, tensor: torch.Tensor, kind: str) -> Value:
         if torch.nn.parameter.is_lazy(tensor):
             raise TraceError(f"{name} belongs to a lazy module and has no shape yet. Run the model once first.")
+        if type(tensor) is not torch.nn.Parameter and _is_a(tensor, "torch.distributed.tensor", "DTensor"):
+            raise TraceError(f"{name} is a DTensor. {_UNSHARDED}")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TraceError(f"{name} is a sparse or nested tensor, which fxcost cannot trace. Make it dense.")
         spec = TensorSpec(tuple(map(size_hint, tensor.shape)), tuple(map(size_hint, tensor.stride())), tensor.dtype)
@@ -89,6 +99,25 @@ class Inventory:
         device = self._home if tensor.is_meta or tensor.device == self._home else tensor.device
         self._kept.append(tensor)
         return Value(spec, tensor.requires_grad, storage, 0, device, True, object(), name=name, tensor=tensor)
+
+    def adopt_arguments(self, graph: torch.fx.Graph, arguments: list[Argument]) -> None:
+        """A graph from `torch.compile` takes the model's parameters and buffers as arguments."""
+        pairs = zip(graph.find_nodes(op="placeholder"), arguments, strict=False)
+        named = [(node.name, value) for node, argument in pairs for value in argument.values]
+        params = [value for _, value in named if isinstance(value.tensor, torch.nn.Parameter)]
+        buffers = [value for name, value in named if "_buffers_" in name]
+        for kind, group in (("param", params), ("buffer", buffers)):
+            for value in group:
+                value.storage.kind = kind
+        root = self.modules[""]
+        self.modules[""] = root._replace(params=(*root.params, *params), buffers=(*root.buffers, *buffers))
+
+    def mark_stored(self) -> None:
+        """Note the tensors that forward has left in attributes, as `weight_norm`'s hook leaves the weight."""
+        replacing = {id(handle) for _, handle in self.reassigned_buffers()}
+        for item in self.snapshot.new_items():
+            if type(item) is Handle and id(item) not in replacing:
+                item._value.stored = True
 
     def reassigned_buffers(self) -> Iterator[tuple[Value, Handle]]:
         """Buffers that forward replaced with a tensor of the same shape that it computed."""
@@ -109,6 +138,11 @@ class Inventory:
             number += 1
             name = f"{stem}_{number}"
         return name
+
+
+def _is_a(item: Any, package: str, *classes: str) -> bool:
+    """Without importing the package, which is slow."""
+    return package in sys.modules and isinstance(item, tuple(getattr(sys.modules[package], name) for name in classes))
 
 
 def _own(tensors: Any) -> list[tuple[str, torch.Tensor]]:

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from fxcost.capture import tracking
+from fxcost.capture import absent_gpu, tracking
 from fxcost.capture.interception import intercepting
 from fxcost.capture.inventory import walk_modules
+from fxcost.capture.plain_inputs import changes_nothing
 from fxcost.capture.recorder import Recorder
 from fxcost.errors import FxcostError, TraceError, UsageError, unknown_name
 from fxcost.ir import collector, sources, trees
@@ -36,21 +37,31 @@ def record(
     loss_fn: Callable[..., Any] | None = None,
     target: Any = None,
     opaque: Collection[Any] = (),
+    as_eager: bool = False,
+    pose_as_gpu: bool = True,
 ) -> Tape:
-    """Any of the tensors may be meta. Without a `backend`, the trace follows the device that the model is on."""
+    """Any of the tensors may be meta. Without a `backend`, the trace follows the device that the model is on.
+
+    With `as_eager`, libraries see that a mask hides nothing, so the graph holds only for such masks.
+    """
     model = as_callable(model)
     args, kwargs = as_arguments(args, kwargs)
     module = model if isinstance(model, torch.nn.Module) else getattr(model, "__self__", None)
     root = module if isinstance(module, torch.nn.Module) else None
     name = type(model).__name__ if model is root else getattr(model, "__name__", type(model).__name__)
     ambient = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+    in_autocast_context, refusal = internals.autocast_depth() > 0, None
     with _lock, collector.paused(), internals.clean_slate():
         home = _home(root, (args, kwargs))
         backend = backend or _backend_of(home)
         recorder = Recorder(home, backend, Scope("", type(model) if model is root else name, None))
         recorder.outermost = sys._getframe()
         recorder.opaque_types = tuple(each for each in opaque if isinstance(each, type))
-        autocast = autocast or ambient.get(home.type)
+        autocast = autocast or ambient.get(home.type) or ambient.get(backend.kind)
+        if backend.kind != home.type:
+            recorder.poses_as_gpu = pose_as_gpu and not isinstance(model, torch.fx.GraphModule)
+            if in_autocast_context and not autocast:
+                autocast = absent_gpu.surrounding_autocast(recorder.warn)
         recorder.under_autocast = autocast is not None
         inventory = recorder.inventory
         try:
@@ -64,6 +75,11 @@ def record(
             arguments = [
                 _argument(recorder, *pair, at >= len(args)) for at, pair in enumerate(zip(names, given, strict=True))
             ]
+            if isinstance(model, torch.fx.GraphModule):
+                inventory.adopt_arguments(model.graph, arguments)
+            elif as_eager:
+                values = [value for each in arguments for value in each.values]
+                recorder.readable = {value for value in values if changes_nothing(value, recorder.evaluator)}
             inputs = [
                 trees.fill(each.template, [recorder.handle(value) for value in each.values]) for each in arguments
             ]
@@ -84,15 +100,24 @@ def record(
                     outputs = [recorder.value_of(tensor) for tensor in tensors]
                     loss = _loss(recorder, output, required=loss_fn is not None)
             _warn_of_python_state(recorder)
+            inventory.mark_stored()
             assignments = inventory.snapshot.changed_numbers()
-        except FxcostError:
-            raise
         except Exception as error:
-            raise _explained(error, recorder) from error
+            if recorder.poses_as_gpu and absent_gpu.needs_driver(error):
+                refusal = str(error).strip().partition("\n")[0].partition(". ")[0]
+            elif isinstance(error, FxcostError):
+                raise
+            else:
+                raise _explained(error, recorder) from error
         finally:
             inventory.snapshot.restore()
             recorder.evaluator.forget()
             recorder.outermost = None
+    if refusal is not None:
+        options = {"loss_fn": loss_fn, "target": target, "opaque": opaque, "as_eager": as_eager, "pose_as_gpu": False}
+        tape = record(model, args, kwargs, backend=backend, grad=grad, autocast=autocast, **options)
+        tape.warnings.append(f"The model's code for a GPU needs a real one ({refusal}), so its CPU code is costed.")
+        return tape
     if root is None:
         inventory.modules[""] = inventory.modules[""]._replace(type=name)
     return Tape(

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import sys
 import threading
+import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction, noop_context_fn
 
 from fxcost.capture import replay
+from fxcost.capture.absent_gpu import GpuAnswers
 from fxcost.capture.handles import Handle
 from fxcost.capture.recorder import Recorder
 from fxcost.capture.tracking import TrackedNumber
@@ -28,6 +30,7 @@ class Patches:
         self._recorder, self._opaque = recorder, opaque
         self._thread = threading.get_ident()
         self._calls: dict[str, int] = {}
+        self._running: torch.nn.Module | None = None
         self._applying: tuple[type, bool] | None = None  # the function whose `apply` has begun, and the grad mode
 
     @contextlib.contextmanager
@@ -44,6 +47,9 @@ class Patches:
             (places.FUNCTION_LOOKUP, self._function_lookup),
             *((place, self._script_call) for place in places.SCRIPT_CALLS),
         ]
+        replacements += [((cls, "forward"), self._forward) for cls in self._classes_with_forward()]
+        if self._recorder.backend.kind != self._recorder.home.type:
+            replacements += GpuAnswers(self._recorder.backend, self._recorder.warn).replacements()
         flex, device_check = places.FLEX_DEVICE_CHECK
         if self._recorder.backend.kind == "cuda" and flex in sys.modules:  # it refuses to train on CPU tensors
             replacements.append(((sys.modules[flex], device_check), lambda *_: None))
@@ -61,6 +67,8 @@ class Patches:
                 return original(*args, **kwargs)
             return replacement(original, *args, **kwargs)
 
+        if name == "forward":  # libraries read its signature
+            functools.update_wrapper(patched, original)
         try:
             setattr(owner, name, patched)
             yield
@@ -70,14 +78,29 @@ class Patches:
             elif name in vars(owner):
                 delattr(owner, name)
 
+    def _classes_with_forward(self) -> list[type]:
+        classes = {base for cls in self._recorder.inventory.classes for base in cls.__mro__} - {torch.nn.Module}
+        return [
+            cls
+            for cls in classes
+            if type(vars(cls).get("forward")) is types.FunctionType and not issubclass(cls, torch.fx.GraphModule)
+        ]
+
+    def _forward(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`module.forward(x)` skips the hooks, and is still a call of that module."""
+        if module is self._running or not isinstance(module, torch.nn.Module):
+            return original(module, *args, **kwargs)
+        return self._module_call(original, module, *args, **kwargs)
+
     def _module_call(self, original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         recorder = self._recorder
-        outer = recorder.scope
+        outer, caller = recorder.scope, self._running
         path = recorder.inventory.path_of(module, outer.path)
         if path and not recorder.scope_is_fixed:
             self._calls[path] = self._calls.get(path, -1) + 1
             recorder.scope = Scope(path, type(module), outer, self._calls[path])
         try:
+            self._running = module
             if self._opaque and self._is_opaque(module, path):
                 state = dict(module.named_parameters()) | dict(module.named_buffers())
                 return recorder.call(graph_ops.Opaque(module, list(state)), (list(state.values()), *args), kwargs)
@@ -89,7 +112,7 @@ class Patches:
             vars(error).setdefault("_fxcost_scope", recorder.scope)
             raise
         finally:
-            recorder.scope = outer
+            recorder.scope, self._running = outer, caller
 
     def _opaque_call(self, original: Any, target: graph_ops.Opaque, /, *args: Any, **kwargs: Any) -> Any:
         """A module that a graph holds as one node stays one when that graph is recorded."""

@@ -48,6 +48,8 @@ class Recorder:
         self.busy = False  # our own code is running, not the model's
         self.autocast_depth = internals.autocast_depth()
         self.under_autocast = False
+        self.poses_as_gpu = False  # the model is on the CPU, and its tensors say that they are on the target
+        self.readable: set[Value] = set()  # inputs that libraries may look into, and what follows from those alone
         self.has_dynamic_shapes = self.reads_dynamic_shapes = False
         self.results: dict[str, Any] = {}
         self.created: set[Storage] = set()  # of parameters that forward itself made
@@ -57,7 +59,10 @@ class Recorder:
         self._assigned: dict[Storage, int] = {}  # how many writes it had when `.data` was last assigned
 
     def handle(self, value: Value) -> Handle:
-        return Handle.of(value, self.steps)
+        handle = Handle.of(value, self.steps)
+        if value in self.readable:
+            handle._looks_real = True
+        return handle
 
     def peek(self, tensor: torch.Tensor) -> Value:
         return tensor._value if type(tensor) is Handle else self.inventory.value_of(tensor)
@@ -113,6 +118,8 @@ class Recorder:
                 if kwargs.get("generator") or self.inventory.snapshot.torch_was_seeded():
                     self.warn("The model seeds torch or has its own generator. The graph sets no seed.")
         step = self._append(effect, inputs, self._device(func, args, kwargs, inputs))
+        if self.readable and not effect.random and all(v in self.readable or not v.varies for v in inputs):
+            self.readable.update(step.outputs)
         results = []
         for result, value in zip(effect.results, step.outputs, strict=True):
             if result.same and self._changes(effect, result):
@@ -248,9 +255,13 @@ class Recorder:
             for value in inputs:
                 if value.device is self.home:
                     return self.home
-            return inputs[0].device if inputs else self.home if self.home.type == "cpu" else _CPU
+            if inputs:
+                return inputs[0].device
+            return self.home if self.home.type == "cpu" and not self.poses_as_gpu else _CPU
         with self.aside() if asked is not self.home else contextlib.nullcontext():
             device = asked if isinstance(asked, torch.device) else torch.device(asked)
+        if self.poses_as_gpu and device.type == "cpu" and asked is not self.home:
+            return _CPU
         return self.home if device.type in (self.home.type, "meta") else device
 
     def _append(self, effect: Effect, inputs: list[Value], device: torch.device | None = None) -> Step:
@@ -287,6 +298,8 @@ class Recorder:
             value.family, value.producer = object(), step
             if result.known is not None:
                 value.known, value.varies = result.known, False
+                if self.backend.kind == "cuda" and result.known.is_cpu:  # a packed sequence's batch sizes
+                    value.device = _CPU
             if result.block < len(inputs):
                 base = inputs[result.block]
                 value.offset += base.offset

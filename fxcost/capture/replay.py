@@ -12,10 +12,13 @@ from torch import fx
 from fxcost.capture.recorder import Recorder
 from fxcost.errors import TraceError
 from fxcost.ir import graph_ops, sources
+from fxcost.ir.effects import NeedsValues
 from fxcost.ir.provenance import INSERTED
 from fxcost.ir.tape import Scope
 from fxcost.torch_compat import internals
+from fxcost.torch_compat.block_masks import BlockMaskParts
 
+_MOST_MASK_PAIRS = 2**28  # a block mask that forward makes is computed from all of its pairs
 _DYNAMO_PATH = re.compile(r"^L\['\w+'\]\.?|_modules\['([^']*)'\]")
 
 
@@ -87,7 +90,7 @@ def higher_order(recorder: Recorder, op: internals.HigherOrderOperator, args: An
     name = op.name()
     if name == "flex_attention":
         with internals.without_function_modes():
-            return recorder.call(graph_ops.flex_attention, args, kwargs)
+            return recorder.call(graph_ops.flex_attention, args, {**kwargs, "kept_pairs": _kept_pairs(recorder, args)})
     if name == "cond":
         predicate, if_true, if_false, operands = args
         return (if_true if predicate else if_false)(*operands)
@@ -99,3 +102,21 @@ def higher_order(recorder: Recorder, op: internals.HigherOrderOperator, args: An
     if name == "invoke_subgraph":
         return args[0](*args[2:])
     raise TraceError(f"{recorder.where()} uses the operator {name}, which fxcost cannot trace. Pass it in `opaque=`.")
+
+
+def _kept_pairs(recorder: Recorder, args: Any) -> int | None:
+    """The query-key pairs, over all samples and heads, in the blocks that flex attention runs."""
+    (batch, heads, queries, _), keys = args[0].shape, args[1].shape[-2]
+    mask = BlockMaskParts.of(args[4])
+    if mask.rows >= queries and mask.columns >= keys:
+        return None
+    counts = [recorder.value_of(each) for each in (mask.partial_counts, mask.full_counts) if each is not None]
+    if counts[0].producer is None or counts[0].spec.numel * mask.rows * keys <= _MOST_MASK_PAIRS:
+        with contextlib.suppress(NeedsValues), recorder.aside():
+            blocks = sum(int(recorder.evaluator.data(each).expand(batch, heads, -1).sum()) for each in counts)
+            return blocks * min(mask.rows, queries) * min(mask.columns, keys)
+    recorder.warn(
+        "A flex attention's block mask has no real values, or is too large to compute, so it is timed as full "
+        "attention. Make the mask outside forward, on the CPU."
+    )
+    return None

@@ -4,6 +4,7 @@ import collections
 import numbers
 import random
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import numpy
@@ -73,6 +74,20 @@ class Snapshot:
             for name, before in copy.items()
             if (now := container.get(name)) is not before and is_number(before) and is_number(now) and now != before
         )
+
+    def new_items(self) -> Iterator[Any]:
+        """What is in the containers that forward changed, and in the lists, tuples and dicts among that."""
+        pending = [container for container in self._empty if container]
+        pending += [now for now, before in self._filled if len(now) != len(before) or not _unchanged(now, before)]
+        seen = self._seen | set(map(id, self._empty))
+        while pending:
+            container = pending.pop()
+            for item in container.values() if isinstance(container, dict) else container:
+                if type(item) not in (list, tuple, dict):
+                    yield item
+                elif id(item) not in seen:
+                    seen.add(id(item))
+                    pending.append(item)
 
     def restore(self) -> None:
         for container in self._empty:

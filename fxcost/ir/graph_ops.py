@@ -128,8 +128,11 @@ def tensors_of(tree: Any) -> list[torch.Tensor]:
     return trees.flatten(tree).tensors
 
 
-def flex_attention(*args: Any) -> Any:
-    """The operator needs dynamo to find the tensors that its score and mask functions close over."""
+def flex_attention(*args: Any, kept_pairs: int | None = None) -> Any:
+    """The operator needs dynamo to find the tensors that its score and mask functions close over.
+
+    `kept_pairs` is for costing: how many query-key pairs lie in the blocks that the example's mask lets run.
+    """
     operator = internals.flex_attention_operator()
     if isinstance(args[3], torch.fx.GraphModule):  # it has done so
         return operator(*args)

@@ -23,7 +23,6 @@ aten = torch.ops.aten
 ALLOCATION_UNIT = 512  # the caching allocator rounds every request up to this
 
 
-
 class CudaRules(TorchFunctionMode):
     def __init__(self, sandbox: Sandbox, capability: tuple[int, int] | None) -> None:
         super().__init__()
@@ -129,5 +128,3 @@ def _unfused_attention(
     scores = (q * 0.5) @ (k.transpose(-2, -1) * 0.5)
     scores = aten._safe_softmax(scores if mask is None else scores.add_(mask), -1)
     return ((torch.native_dropout(scores, p, True)[0] if p else scores) @ v).to(dtype)
-
-

@@ -17,8 +17,10 @@ _library.define(
     "recurrent_backward(str cell, Tensor input, Tensor[] hx, Tensor[] params, bool has_biases, int num_layers,"
     " bool bidirectional, int[] first_rows, bool[] needs) -> Tensor[]"
 )
-_library.define("flex_attention(Tensor query, Tensor key, Tensor value) -> Tensor[]")
-_library.define("flex_attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value) -> Tensor[]")
+_library.define("flex_attention(Tensor query, Tensor key, Tensor value, int? kept_pairs) -> Tensor[]")
+_library.define(
+    "flex_attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, int? kept_pairs) -> Tensor[]"
+)
 _library.define("enter_checkpoint() -> ()")
 _library.define("opaque(str name, Tensor[] inputs) -> Tensor[]")
 _library.define("opaque_backward(str name, Tensor[] inputs) -> Tensor[]")
@@ -70,11 +72,13 @@ def opaque(sandbox: Sandbox, name: str, inputs: Sequence[torch.Tensor], outputs:
     return summarise(sandbox, Summary(forward, op_call(own.opaque_backward.default, (name, inputs))), inputs)
 
 
-def _flex_attention(sandbox: Sandbox, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *options: Any) -> Any:
+def _flex_attention(
+    sandbox: Sandbox, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *options: Any, kept_pairs: int | None = None
+) -> Any:
     """The output, and the log-sum-exp and maximum of each row of scores."""
     rows = TensorSpec.contiguous(tuple(q.shape[:-1]), torch.float32)
     out = TensorSpec.contiguous((*q.shape[:-1], v.shape[-1]), q.dtype)
-    forward = op_call(own.flex_attention.default, (q, k, v), (out, rows, rows))
+    forward = op_call(own.flex_attention.default, (q, k, v, kept_pairs), (out, rows, rows))
     backward = OpCall(own.flex_attention_backward.default, (out, *forward.args), (), ())
     backward = backward._replace(needs=(False, q.requires_grad, k.requires_grad, v.requires_grad))
     return summarise(sandbox, Summary(forward, backward, saves_outputs=(0, 1)), [q, k, v])

@@ -19,9 +19,9 @@ from fxcost.recipe.rewrites import Pass, name_of, run_pass
 Example = tuple[Any, Any, Any]  # args, kwargs and target
 
 
-def annotate(model: Any, example: Example, recipe: Recipe) -> fx.GraphModule:
+def annotate(model: Any, example: Example, recipe: Recipe, as_eager: bool = False) -> fx.GraphModule:
     """The model's graph for this example, rewritten by the recipe's passes and annotated with its costs."""
-    graph_module = _rewritten(_traced(model, example, recipe), recipe)
+    graph_module = _rewritten(_traced(model, example, recipe, as_eager), recipe)
     if recipe.costing:
         _cost(graph_module, recipe.costing)
         warn_of(shapes(graph_module))
@@ -44,7 +44,7 @@ def warn_of(tape: Tape) -> None:
         warnings.warn(message, FxcostWarning, stacklevel=4)
 
 
-def _traced(model: Any, example: Example, recipe: Recipe) -> Tape:
+def _traced(model: Any, example: Example, recipe: Recipe, as_eager: bool = False) -> Tape:
     args, kwargs, target = example
     tape = record(
         model,
@@ -56,6 +56,7 @@ def _traced(model: Any, example: Example, recipe: Recipe) -> Tape:
         loss_fn=recipe.loss_fn,
         target=target,
         opaque=recipe.opaque,
+        as_eager=as_eager,
     )
     if empty := [value for value in tape.inputs[:1] if value.spec.shape[:1] == (0,)]:
         raise UsageError(f"The batch is empty: {empty[0].name} is {empty[0].spec}. Give at least one sample.")

@@ -13,7 +13,7 @@ from fxcost.costs.memory.ledger import ACTIVATIONS, GRADS, TEMPORARIES, Ledger, 
 from fxcost.costs.memory.optimizers import Optimizer, as_stepped, optimizer_cost
 from fxcost.ir.effects import FREED
 from fxcost.ir.specs import TensorSpec
-from fxcost.ir.tape import Region, Regions, Step, Storage, Tape, Value
+from fxcost.ir.tape import STATE_KINDS, Region, Regions, Step, Storage, Tape, Value
 from fxcost.probing.cuda import ALLOCATION_UNIT
 from fxcost.records.report import Memory, NodeMemory
 
@@ -70,7 +70,8 @@ class Liveness:
         self._externals = self._region_inputs()
 
         held = {value.storage for value in state or ()} | {value.storage for step in steps for value in step.inputs}
-        self.state = list({value.storage: value for value in tape.state.values() if value.storage in held}.values())
+        all_state = [*(value for value in tape.inputs if value.storage.kind in STATE_KINDS), *tape.state.values()]
+        self.state = list({value.storage: value for value in all_state if value.storage in held}.values())
         self._last_gradient = {
             value: action.step
             for action in self.actions
@@ -265,6 +266,8 @@ class Liveness:
             stop = step.effect.last_save[1] if stops_early and step is steps[-1] else None
             for value, live in self._forward_step(step, not inner, casts, stop):
                 due[self._ends[value]].append(live)
+                if value.stored and self._eager and phase == "forward":
+                    ledger.hold(live)  # until the next step's forward replaces it
             if phase == "forward":
                 due[self._ends[step]].append(step)
             self._mark(phase, step)
