@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,6 +38,15 @@ def surrounding_autocast(warn: Callable[[str], None]) -> torch.dtype | None:
     return dtype
 
 
+class _CudaProperties(NamedTuple):
+    """Asking for any other property counts as needing the driver."""
+
+    major: int
+    minor: int
+    memory_clock_rate: int = 0  # as a driver reports what it does not know
+    memory_bus_width: int = 0
+
+
 class GpuAnswers:
     """Replacements for torch's functions. The autocast flags of CPU and CUDA move together, as one device's."""
 
@@ -46,13 +55,19 @@ class GpuAnswers:
         self._made: set[torch.autocast] = set()  # during the trace, so that torch has not switched them off
 
     def replacements(self) -> list[tuple[tuple[Any, str], Any]]:
-        return [
-            (autocasting.CUDA_IS_MISSING, lambda *_: False),
-            ((torch.cuda, "is_bf16_supported"), self._has_bf16),
-            ((torch.cuda, "get_device_capability"), lambda *_, **__: self._capability),
+        contexts: list[tuple[tuple[Any, str], Any]] = [
             ((torch.autocast, "__init__"), self._make),
             ((torch.autocast, "__enter__"), self._enter),
             ((torch.autocast, "__exit__"), self._exit),
+        ]
+        if torch.cuda.is_available():  # libraries cache the answers, and may later run on this GPU
+            return contexts
+        return [
+            *contexts,
+            (autocasting.CUDA_IS_MISSING, lambda *_: False),
+            ((torch.cuda, "is_bf16_supported"), self._has_bf16),
+            ((torch.cuda, "get_device_capability"), lambda *_, **__: self._capability),
+            ((torch.cuda, "get_device_properties"), lambda *_, **__: _CudaProperties(*self._capability)),
         ]
 
     def _has_bf16(self, original: Any, including_emulation: bool = True) -> bool:

@@ -165,6 +165,14 @@ def _differentiate(recorder: Recorder, func: Any, *args: Any, **kwargs: Any) -> 
     )
 
 
+def _histogram(recorder: Recorder, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only CUDA counts integers. A graph for an absent GPU must also run where its tensors are."""
+    if not recorder.poses_as_gpu or not args or args[0].is_floating_point():
+        return recorder.call(func, args, kwargs)
+    counts = recorder.call(func, (recorder.call(Tensor.float, args[:1], {}), *args[1:]), kwargs)
+    return recorder.call(Tensor.to, (counts, args[0].dtype), {})
+
+
 def _describe(recorder: Recorder, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> str:
     return f"tensor({recorder.peek(tensor).spec}, no data)"
 
@@ -173,6 +181,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.numpy, Tensor.__array__), _as_numpy),
     **dict.fromkeys(_DIFFERENTIATIONS, _differentiate),
     **dict.fromkeys((Tensor.__repr__, Tensor.__format__), _describe),
+    **dict.fromkeys((torch.histc, Tensor.histc), _histogram),
     Tensor.data_ptr: lambda recorder, func, tensor: id(recorder.peek(tensor).storage) // 16 * 16,
     Tensor.__deepcopy__: lambda recorder, func, tensor, memo: recorder.call(
         Tensor.clone, (recorder.call(Tensor.detach, (tensor,), {}),), {}

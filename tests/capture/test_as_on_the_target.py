@@ -71,7 +71,8 @@ def test_autocast_that_torch_has_switched_off(layer):
         lambda x: x.is_cuda,
         lambda x: x.device.type == "cuda",
         lambda x: not torch.ones(2, device=x.device).is_cpu,
-        lambda x: x.is_cuda and x.cpu().is_cpu and torch.cuda.get_device_capability(x.device) == (9, 0),
+        lambda x: x.is_cuda and x.cpu().is_cpu,
+        pytest.param(lambda x: x.is_cuda and torch.cuda.get_device_capability(x.device) == (9, 0), marks=no_gpu),
     ],
 )
 def test_the_model_sees_the_target(asks):
@@ -117,7 +118,7 @@ def test_a_tensor_made_of_tensors(make):
 def test_flex_attention_is_timed_by_the_blocks_that_run():
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    length = 2000
+    length = 4000
     q = torch.empty(8, 32, length, 128, dtype=torch.bfloat16, device="meta", requires_grad=True)
 
     def cost(allows):
@@ -127,9 +128,11 @@ def test_flex_attention_is_timed_by_the_blocks_that_run():
         assert report.forward.macs == 8 * 32 * 256 * int(allows(positions[:, None], positions).sum())
         return report.forward.time
 
-    full = cost(lambda i, j: i >= 0 * j)
-    assert cost(lambda i, j: i >= j) / full == pytest.approx(136 / 256, abs=0.08)
-    assert cost(lambda i, j: (i >= j) & (i - j < 256)) / full == pytest.approx(45 / 256, abs=0.12)
+    # Of 32 × 32 blocks, these masks let 528 and 93 run. Reading the operands takes the same time for all.
+    full, causal = cost(lambda i, j: i >= 0 * j), cost(lambda i, j: i >= j)
+    window = cost(lambda i, j: (i >= j) & (i - j < 256))
+    assert (full - causal) / (full - window) == pytest.approx((1024 - 528) / (1024 - 93), rel=0.1)
+    assert window < full / 4
 
 
 @pytest.mark.parametrize("extra", ["attention_mask", "position_ids"])
@@ -163,3 +166,15 @@ for batch in (2, 1024):
 """
     small, large = map(int, subprocess.check_output([sys.executable, "-c", code], timeout=120).split())
     assert large - small < 64 * 1024
+
+
+def test_attention_sinks_and_experts_take_their_gpu_paths():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_local_experts": 4}
+    config = transformers.GptOssConfig(**sizes, num_hidden_layers=2, use_cache=False)
+    with fxcost.MetaTensorMode():
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="flex_attention")
+    ids = torch.zeros(1, 256, dtype=torch.long)
+    report = fxcost.analyze(model.bfloat16(), (), {"input_ids": ids, "labels": ids}, device="h100")
+    attention = [op.forward.macs for op in report.ops if op.op == "flex_attention"]
+    assert attention == [2 * 256 * 256 * config.num_attention_heads * config.head_dim] * 2
