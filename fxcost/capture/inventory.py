@@ -25,7 +25,8 @@ class Inventory:
         self.transient: set[str] = set()
         self.modules: dict[str, ModuleInfo] = {"": ModuleInfo("function", (), (), 0)}
         self.current: dict[int, Value] = {}  # by a real tensor's id, the value that it has now
-        self.classes: set[type] = set()  # of the modules
+        self.instances: list[torch.nn.Module] = []
+        self.classes: set[type] = set()  # of those modules
         self._paths: dict[int, list[str]] = {}
         self._buffers: list[tuple[torch.nn.Module, str, Value]] = []
         self._storages: dict[tuple[int, int], Storage] = {}
@@ -39,7 +40,7 @@ class Inventory:
                 if _is_a(module, "torch.distributed.fsdp", "FSDPModule", "FullyShardedDataParallel"):
                     raise TraceError(f"{path or 'The model'} is sharded by fully_shard or FSDP. {_UNSHARDED}")
             self._paths.setdefault(id(module), []).append(path)
-            self._kept.append(module)
+            self.instances.append(module)
             dot = f"{path}." if path else ""
             params = [self._named(dot + name, tensor, "param") for name, tensor in _own(module._parameters)]
             buffers = []

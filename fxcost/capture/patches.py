@@ -5,6 +5,7 @@ The patches last for one recording, and act for the recording thread alone.
 
 import contextlib
 import functools
+import inspect
 import sys
 import threading
 import types
@@ -47,7 +48,6 @@ class Patches:
             (places.FUNCTION_LOOKUP, self._function_lookup),
             *((place, self._script_call) for place in places.SCRIPT_CALLS),
         ]
-        replacements += [((cls, "forward"), self._forward) for cls in self._classes_with_forward()]
         if self._recorder.backend.kind != self._recorder.home.type:
             replacements += GpuAnswers(self._recorder.backend, self._recorder.warn).replacements()
         flex, device_check = places.FLEX_DEVICE_CHECK
@@ -56,6 +56,7 @@ class Patches:
         with contextlib.ExitStack() as stack:
             for place, replacement in replacements:
                 stack.enter_context(self._patch(*place, replacement))
+            stack.enter_context(self._direct_forwards())
             yield
 
     @contextlib.contextmanager
@@ -67,8 +68,6 @@ class Patches:
                 return original(*args, **kwargs)
             return replacement(original, *args, **kwargs)
 
-        if name == "forward":  # libraries read its signature
-            functools.update_wrapper(patched, original)
         try:
             setattr(owner, name, patched)
             yield
@@ -78,19 +77,36 @@ class Patches:
             elif name in vars(owner):
                 delattr(owner, name)
 
-    def _classes_with_forward(self) -> list[type]:
-        classes = {base for cls in self._recorder.inventory.classes for base in cls.__mro__} - {torch.nn.Module}
-        return [
-            cls
-            for cls in classes
-            if type(vars(cls).get("forward")) is types.FunctionType and not issubclass(cls, torch.fx.GraphModule)
-        ]
+    @contextlib.contextmanager
+    def _direct_forwards(self) -> Iterator[None]:
+        """`module.forward(x)` skips the hooks, and is still a call of that module.
 
-    def _forward(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """`module.forward(x)` skips the hooks, and is still a call of that module."""
-        if module is self._running or not isinstance(module, torch.nn.Module):
-            return original(module, *args, **kwargs)
-        return self._module_call(original, module, *args, **kwargs)
+        Each module gets its own attribute, since libraries compare a class's `forward` by identity.
+        """
+        by_class = {cls: self._watched_forward(cls) for cls in self._recorder.inventory.classes}
+        changed = []
+        try:
+            for module in self._recorder.inventory.instances:
+                if (forward := by_class[type(module)]) and "forward" not in vars(module):
+                    changed.append(module)
+                    vars(module)["forward"] = types.MethodType(forward, module)
+            yield
+        finally:
+            for module in changed:
+                vars(module).pop("forward", None)
+
+    def _watched_forward(self, cls: type) -> Any:
+        original = inspect.getattr_static(cls, "forward")
+        if type(original) is not types.FunctionType or issubclass(cls, torch.fx.GraphModule):
+            return None
+
+        @functools.wraps(original)
+        def forward(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if module is self._running or self._recorder.busy or threading.get_ident() != self._thread:
+                return original(module, *args, **kwargs)
+            return self._module_call(original, module, *args, **kwargs)
+
+        return forward
 
     def _module_call(self, original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         recorder = self._recorder

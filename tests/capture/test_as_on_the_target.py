@@ -128,11 +128,11 @@ def test_flex_attention_is_timed_by_the_blocks_that_run():
         assert report.forward.macs == 8 * 32 * 256 * int(allows(positions[:, None], positions).sum())
         return report.forward.time
 
-    # Of 32 × 32 blocks, these masks let 528 and 93 run. Reading the operands takes the same time for all.
+    # Of 32 × 32 blocks, these masks let 528 and 93 run. The window is bound by reading its operands.
     full, causal = cost(lambda i, j: i >= 0 * j), cost(lambda i, j: i >= j)
     window = cost(lambda i, j: (i >= j) & (i - j < 256))
-    assert (full - causal) / (full - window) == pytest.approx((1024 - 528) / (1024 - 93), rel=0.1)
-    assert window < full / 4
+    assert causal / full == pytest.approx(528 / 1024, rel=0.1)
+    assert 93 / 1024 < window / full < 0.25
 
 
 @pytest.mark.parametrize("extra", ["attention_mask", "position_ids"])

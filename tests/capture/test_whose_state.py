@@ -25,10 +25,10 @@ def test_a_module_called_through_forward():
         def forward(self, x):
             return self.second.forward(self.first.forward(x))
 
-    before = nn.Linear.forward
-    modules = fxcost.analyze(Model(), torch.randn(4, 6), **CPU).modules
+    model = Model()
+    modules = fxcost.analyze(model, torch.randn(4, 6), **CPU).modules
     assert (modules["first"].forward.macs, modules["second"].forward.macs) == (4 * 6 * 7, 4 * 7 * 3)
-    assert nn.Linear.forward is before
+    assert "forward" not in vars(model.first)
 
 
 def test_a_compiled_graph_has_the_models_weights():
