@@ -53,7 +53,8 @@ def _run(op: internals.OpOverload, *args: Any, **kwargs: Any) -> Any:
     if name == "binary_cross_entropy":
         raise RuntimeError("CUDA's autocast refuses binary_cross_entropy: use binary_cross_entropy_with_logits")
     if name == "norm" and _eligible(args[0]):  # it goes to the overload that takes a dtype
-        x, order, dim, keepdim = (*args, *(2, (), False)[len(args) - 1 :])
+        defaults: list[Any] = [None, 2, (), False]
+        x, order, dim, keepdim = [*args, *defaults[len(args) :]]
         return torch.ops.aten.norm.ScalarOpt_dim_dtype(x, order, dim, keepdim, dtype=torch.float32)
     if name in AUTOCAST_FP32_RESULT and name.endswith("softmax"):  # its dtype is positional
         args, kwargs = args[:2], {"dtype": args[2]} if args[2:] else kwargs

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 # The key of a device that fxcost does not model. No tensor has it, so its kernels run only where a thread asks.
-_SPARE_KEY = torch._C.DispatchKey.AutocastIPU
+_SPARE_KEY = torch._C.DispatchKey.AutocastIPU  # type: ignore[attr-defined]
 CUDA_IS_MISSING = (torch.cuda.amp.common, "amp_definitely_not_available")
 
 
