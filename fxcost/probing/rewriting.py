@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 
 from fxcost.ir import annotations
+from fxcost.ir.effects import Effect
 from fxcost.ir.graphs import whole_graph
 from fxcost.ir.provenance import follow_replacements
 from fxcost.ir.signatures import Signature, freeze
@@ -28,20 +29,30 @@ def readers_of(tape: Tape) -> dict[Value, list[Step | None]]:
 
 
 class Draft:
-    """New steps, which take their module, source line, regions and mode from `like`."""
+    """New steps, which take their module, source line, regions and mode from `like`.
 
-    def __init__(self, like: Step, *, autocast: bool) -> None:
+    Drafts that share `effects` work out each signature once.
+    """
+
+    def __init__(self, like: Step, *, autocast: bool, effects: dict[Signature, Effect] | None = None) -> None:
         self.steps: list[Step] = []
-        self._like = like
+        self._like, self._effects = like, {} if effects is None else effects
         self._mode = like.mode if autocast else like.mode._replace(autocast=None)
 
-    def call(self, func: Callable[..., Any], *args: Any) -> Value:
-        """Add `func(*args)`, where values stand for tensors, and return its first result."""
-        like, inputs = self._like, list(dict.fromkeys(_values_in(args)))
-        specs = tuple((value.spec, value.requires_grad) for value in inputs)
-        arguments = (tuple, _frozen(args, inputs), (dict,))
-        with internals.clean_slate():
-            effect = evaluate(Signature(func, arguments, specs, self._mode, like.effect.signature.backend))
+    def call(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Value:
+        """Add `func(*args, **kwargs)`, where values stand for tensors, and return its first result."""
+        inputs = list(dict.fromkeys(_values_in((*args, *kwargs.values()))))
+        named = ((key, _frozen(item, inputs)) for key, item in kwargs.items())
+        return self.add(func, (tuple, _frozen(args, inputs), (dict, *named)), inputs)[0]
+
+    def add(self, func: Callable[..., Any], arguments: Any, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        """Add a call whose arguments are already frozen, and return all its results."""
+        like, specs = self._like, tuple((value.spec, value.requires_grad) for value in inputs)
+        signature = Signature(func, arguments, specs, self._mode, like.effect.signature.backend)
+        if signature not in self._effects:
+            with internals.clean_slate():
+                self._effects[signature] = evaluate(signature)
+        effect = self._effects[signature]
         outputs = tuple(
             Value(each.spec, each.requires_grad, Storage(each.spec.span, "activation"), 0, inputs[0].device, True, None)
             for each in effect.results
@@ -50,7 +61,7 @@ class Draft:
         self.steps.append(
             dataclasses.replace(like, effect=effect, inputs=tuple(inputs), outputs=outputs, sets_autocast=sets_autocast)
         )
-        return outputs[0]
+        return outputs
 
     def giving(self, outputs: Sequence[Value]) -> list[Step]:
         """The steps, of which the last now makes `outputs`, so that their readers need no change."""
