@@ -64,9 +64,11 @@ class _Functions(TorchFunctionMode):
             kwargs = kwargs | {"weight": sources.local_of(func, "weight")}
         if func is internals.traceable_assert and not isinstance(args[0], Tensor):
             return func(*args, **kwargs)
-        if func in _FROM_DATA and _holds_tensors(args[-1] if args else None):
-            with self:
-                return _stacked(func, *args, **kwargs)
+        if func in _FROM_DATA:
+            given = (*args, *(kwargs[name] for name in ("data", "obj") if name in kwargs))
+            if _holds_tensors(given[-1]):
+                with self:
+                    return _stacked(func, *given, **kwargs)
         if func in _COMPOSITES:
             with self:
                 return internals.body_of(func)(*args, **kwargs)

@@ -106,6 +106,7 @@ def test_a_packed_sequence_keeps_its_sizes_on_the_host():
     [
         lambda ids: torch.tensor([ids.max() + 1]),
         lambda ids: torch.as_tensor([[ids[0], 2.5], [1, ids[1:2]]]),
+        lambda ids: torch.tensor(data=[ids.max()]),
         lambda ids: ids.new_tensor((ids.sum(), 3.0)),
         lambda ids: torch.tensor([ids.min(), 1], dtype=torch.float64, device=ids.device),
     ],
