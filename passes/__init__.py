@@ -10,6 +10,7 @@ from fxcost.passes.partition_stages import PartitionStages
 from fxcost.passes.recompute import Recompute
 from fxcost.passes.select_kernels import SelectKernels
 from fxcost.passes.shape_prop import ShapeProp
+from fxcost.passes.shard_tensors import ShardTensors
 from fxcost.passes.split_stages import SplitStages
 
 __all__ = [
@@ -23,5 +24,6 @@ __all__ = [
     "Recompute",
     "SelectKernels",
     "ShapeProp",
+    "ShardTensors",
     "SplitStages",
 ]

@@ -42,7 +42,7 @@ class Patches:
             (places.MODULE_BACKWARD_HOOKS, functools.partial(self._backward_hooks, ([], []))),
             (places.MODULE_BACKWARD_PRE_HOOKS, functools.partial(self._backward_hooks, [])),
             ((torch.nn.Module, "register_parameter"), self._new_parameter),
-            ((graph_ops.Opaque, "__call__"), self._opaque_call),
+            ((graph_ops.Whole, "__call__"), self._whole_call),
             ((LiveNumber, "in_graph"), lambda _, number: TrackedNumber(number.now)),
             (places.CHECKPOINT_GENERATOR, self._checkpoint),
             (places.FUNCTION_LOOKUP, self._function_lookup),
@@ -130,8 +130,7 @@ class Patches:
         finally:
             recorder.scope, self._running = outer, caller
 
-    def _opaque_call(self, original: Any, target: graph_ops.Opaque, /, *args: Any, **kwargs: Any) -> Any:
-        """A module that a graph holds as one node stays one when that graph is recorded."""
+    def _whole_call(self, original: Any, target: graph_ops.Whole, /, *args: Any, **kwargs: Any) -> Any:
         with internals.without_function_modes():
             return self._recorder.call(target, args, kwargs)
 

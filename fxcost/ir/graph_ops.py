@@ -186,7 +186,11 @@ class Apply(Target):
         self.owner = owner
 
 
-class Opaque(Target):
+class Whole(Target):
+    """A call that stays one step when the graph that holds it is recorded."""
+
+
+class Opaque(Whole):
     """A module kept as one node. Its parameters and buffers are arguments, so that the graph sees their use."""
 
     def __init__(self, module: torch.nn.Module, names: Sequence[str]) -> None:

@@ -22,6 +22,7 @@ class Axes(NamedTuple):
     outputs: Sequence[Labels]
     summed: Collection[int] = ()
     averaged: Collection[int] = ()
+    grouped: Collection[int] = ()  # a shorter axis with this label stands for its rows repeated, as key heads do
 
 
 Rule = Callable[[OpCall], Axes | None]
@@ -31,8 +32,10 @@ _MEAN, _SUM = 1, 2  # the `reduction` of a loss
 
 
 def name_of(call: OpCall) -> str:
-    """Without `aten::`, and an in-place op under its plain name."""
+    """Without `aten::`, and an in-place op under its plain name. Libraries' stand-ins for `grouped_mm` have its name."""
     name = op_name(call.op).removeprefix("aten::")
+    if name.partition("::")[2].startswith("grouped_mm"):
+        return "_grouped_mm"
     return name if name.endswith("__") else name.removesuffix("_")
 
 
@@ -241,6 +244,18 @@ def _product(call: OpCall) -> Axes:
     return Axes([*added, left, right], [out], summed=() if bias else (inner,))
 
 
+@_rule("_grouped_mm")
+def _grouped_product(call: OpCall) -> Axes | None:
+    """Rows in groups, each with its own matrix. Where a group ends depends on all the rows."""
+    if [len(spec.shape) for spec in call.inputs] != [2, 3, 1]:
+        return None
+    return Axes([(None, 0), (None, 0, 1)], [(None, 1)], summed=(0,))
+
+
+def is_product(call: OpCall) -> bool:
+    return _RULES.get(name_of(call)) in (_product, _grouped_product)
+
+
 @_rule("_trilinear")
 def _bilinear(call: OpCall) -> Axes:
     return Axes([(0, None), (), (0, None)], [(0, None)]) if len(call.inputs[0].shape) == 2 else Axes([], [])
@@ -262,7 +277,7 @@ def _attention(call: OpCall) -> Axes:
         return tuple(label if label is not None and label < rank - 2 else None for label in _aligned(spec, rank))
 
     outputs = [_leading(spec, rank - 2) if len(spec.shape) >= rank - 1 else () for spec in call.results]
-    return Axes([labels(spec) for spec in call.inputs], outputs)
+    return Axes([labels(spec) for spec in call.inputs], outputs, grouped=(rank - 3,))
 
 
 @_rule("lstm gru rnn_tanh rnn_relu")

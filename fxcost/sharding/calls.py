@@ -1,6 +1,7 @@
 """The placements of one ATen call's results, from those of its operands."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -92,7 +93,7 @@ def _of_splits(call: OpCall, name: str, operands: Sequence[Placement], cut: Cut)
         if name == "repeat":
             added = len(call.results[0].shape) - len(call.inputs[0].shape)
             times = call.arg("repeats")[first.dim + added]
-            if times > 1 and first.rows:
+            if first.sections or (times > 1 and first.rows):
                 return Mixed(Reason.ALONG)
             return Split(first.dim + added, first.outer * times, first.rows)
         if name in PICKS and first.dim == call.arg("dim") % len(call.inputs[0].shape):
@@ -158,6 +159,8 @@ def _reshaped(split: Split, source: TensorSpec, target: TensorSpec, parts: int) 
     for dim, (start, length) in enumerate(zip(starts, target.shape, strict=True)):
         if (start, length) == (before, size):
             return dataclasses.replace(split, dim=dim)
+    if split.sections:
+        return Mixed(Reason.ALONG)
     if split.rows:  # a selection of rows may still be flattened with what follows it
         whole_rows = (
             dim for dim, start in enumerate(starts) if start == before and target.shape[dim] % max(size, 1) == 0
@@ -181,6 +184,9 @@ def _picked(call: OpCall, split: Split, cut: Cut) -> list[Placement]:
     def placement(start: int, stop: int, step: int) -> Placement:
         if (start, stop, step) == (0, size, 1):
             return split
+        if split.sections:
+            edges = itertools.pairwise(itertools.accumulate(split.sections, initial=0))
+            return Split(split.dim) if step == 1 and (start, stop) in edges else Mixed(Reason.ALONG)
         if split.rows or not turn:
             return Mixed(Reason.ALONG)
         keeps_the_axis = name_of(call) not in ("select", "unbind")
@@ -214,7 +220,9 @@ def picked_ranges(call: OpCall) -> list[tuple[int, int, int]]:
 def _concatenated(call: OpCall, operands: Sequence[Placement]) -> Split | None:
     """Tensors with equal shares, joined along the axis itself, as chosen and rejected samples are."""
     dim = call.arg("dim") % len(call.results[0].shape)
-    splits = [each for each in operands if isinstance(each, Split) and each.dim == dim and not each.rows]
+    splits = [
+        each for each in operands if isinstance(each, Split) and each.dim == dim and not (each.rows or each.sections)
+    ]
     turns = {spec.shape[dim] // (split.outer or 1) for spec, split in zip(call.inputs, splits, strict=False)}
     return (
         Split(dim, sum(each.outer or 1 for each in splits))

@@ -40,7 +40,7 @@ def of_groups(call: OpCall, copied: Placement | None, operands: Sequence[Placeme
         return copied
     if name == "cumsum" and isinstance(first, Groups) and not first.ends:
         return Groups(first.rows, ends=True)
-    if name.rpartition("::")[2].lstrip("_").startswith("grouped_mm") and isinstance(first, Split):
+    if name == "_grouped_mm" and isinstance(first, Split):
         by_rows = first.dim == 0 and first.rows and last == Groups(first.rows, ends=True) and not first.numbers
         if by_rows and len(call.inputs[1].shape) == 3 and isinstance(operands[1], Same):
             return first

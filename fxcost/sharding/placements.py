@@ -34,6 +34,7 @@ class Split:
     outer: int = 1
     rows: Rows | None = None
     numbers: RowNumbers | None = None
+    sections: tuple[int, ...] = ()  # unequal lengths, in place of `outer` equal ones
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -21,11 +21,12 @@ def side_by_side(
     if label is None:
         return [Mixed(Reason.ALONG)] * len(results)
     # One that is constant along the axis goes with any order of the rows.
-    orders = {(each.outer, each.rows) for _, each, _ in splits if each.outer != ANY} or {(ANY, None)}
+    orders = {(each.outer, each.rows, each.sections) for _, each, _ in splits if each.outer != ANY} or {(ANY, None, ())}
     sizes = {spec.shape[each.dim] for spec, each, _ in splits}
-    if len(orders) > 1 or len(sizes) > 1:
+    in_groups = label in axes.grouped and orders == {(1, None, ())}
+    if len(orders) > 1 or (len(sizes) > 1 and not in_groups):
         return [Mixed(Reason.CONFLICT)] * len(results)
-    outer, rows = orders.pop()
+    outer, rows, sections = orders.pop()
     for spec, each, labels in labelled:
         for dim in (dim for dim, own in enumerate(labels[: len(spec.shape)]) if own == label and spec.shape[dim] > 1):
             if isinstance(each, Same):
@@ -35,7 +36,7 @@ def side_by_side(
 
     def result(labels: Labels) -> Placement:
         if label in labels:
-            return Split(labels.index(label), outer, rows)
+            return Split(labels.index(label), outer, rows, sections=sections)
         if label in axes.summed:
             return Averaged(cut.parts)
         if label in axes.averaged:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from fxcost.costs.counts.counting import Calls, Counted
-from fxcost.costs.counts.rules.collectives import WAITS
+from fxcost.costs.counts.rules.collectives import COLLECTIVE_OF, WAITS
 from fxcost.costs.counts.work import FREE
 from fxcost.costs.time.communication import Turn, exposed_communication
 from fxcost.costs.time.measured import Clock
@@ -162,7 +162,8 @@ def _forward_waiting(
 
 def _waits(counted: Counted) -> bool:
     call = counted.call
-    return op_name(call.op) in WAITS or (call.op.namespace == "c10d" and not call.arg("async_op"))
+    blocks = call.op.namespace in ("c10d", "fxcost") and op_name(call.op) in COLLECTIVE_OF and not call.arg("async_op")
+    return blocks or op_name(call.op) in WAITS
 
 
 def _timing(directions: list[_Totals], exposures: Sequence[float], waited: float) -> tuple[Timing, dict[str, float]]:

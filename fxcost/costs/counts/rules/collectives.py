@@ -28,6 +28,7 @@ _OPS: dict[Collective, list[str]] = {
     "all-to-all": [*_names("all_to_all_single", "alltoall_ alltoall_base_"), "_dtensor::shard_dim_alltoall"],
 }
 COLLECTIVE_OF = {name: collective for collective, names in _OPS.items() for name in names}
+COLLECTIVE_OF |= {f"fxcost::{collective.replace('-', '_')}": collective for collective in _OPS}  # `ShardTensors`'s
 WAITS = frozenset(_names("wait_tensor", ""))
 WRAPPERS = frozenset(_names("_wrap_tensor_autograd", ""))
 

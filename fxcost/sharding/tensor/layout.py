@@ -1,0 +1,90 @@
+"""How a tape is spread over a group of devices, and the facts about its steps that finding this needs."""
+
+import dataclasses
+import functools
+import inspect
+from collections import defaultdict
+from typing import Any
+
+from torch.nn import functional
+
+from fxcost.ir import graph_ops
+from fxcost.ir.signatures import has_live_numbers
+from fxcost.ir.tape import STATE_KINDS, Step, Tape, Value
+from fxcost.sharding.axes import is_product
+from fxcost.sharding.placements import Placement, Split
+
+
+@dataclasses.dataclass
+class Layout:
+    """What is not named here is the same on every device."""
+
+    placed: dict[Value, Split] = dataclasses.field(default_factory=dict)
+    reads: dict[Step, tuple[Placement, ...]] = dataclasses.field(default_factory=dict)  # of steps that work on shares
+    partial: set[Step] = dataclasses.field(default_factory=set)  # of those, each device gets a part of a sum
+    regrouped: set[Step] = dataclasses.field(default_factory=set)  # products whose columns must change devices
+    losses: set[Step] = dataclasses.field(default_factory=set)
+
+    def update(self, other: "Layout") -> None:
+        for field in dataclasses.fields(self):
+            getattr(self, field.name).update(getattr(other, field.name))
+
+    def copy(self) -> "Layout":
+        copy = Layout()
+        copy.update(self)
+        return copy
+
+
+class Structure:
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self.readers: dict[Value, list[Step]] = defaultdict(list)
+        self.weights = {value for value in tape.state.values() if value.storage.kind == "param"}  # and what they make
+        for step in tape.steps:
+            for value in step.inputs:
+                self.readers[value].append(step)
+            from_state = all(
+                v in self.weights or (v.storage.kind in STATE_KINDS and not v.producer) for v in step.inputs
+            )
+            if from_state and not self.weights.isdisjoint(step.inputs):
+                self.weights.update(step.outputs)
+        # A share is a copy, so a write to it would not reach the tensor's other views, or the model's state.
+        self._aliased = {step.inputs[0].storage for step in tape.steps if step.func is graph_ops.after}
+        self._aliased.update(v.storage for step in tape.steps for v in step.writes if v.storage.kind != "activation")
+
+    def can_be_split(self, value: Value) -> bool:
+        return value.storage not in self._aliased and not value.dynamic
+
+    def can_work_on_shares(self, step: Step) -> bool:
+        """Code that fxcost cannot see into may hold sizes of its own."""
+        hidden = isinstance(step.func, graph_ops.Opaque) or step.func is graph_ops.flex_attention
+        return bool(step.outputs) and not (hidden or step.effect.answers or step.effect.from_real_run)
+
+    def matrix_of(self, step: Step) -> Value | None:
+        """The weight, if the step multiplies an activation by one."""
+        matrices = [value for value in step.inputs if value in self.weights and len(value.spec.shape) > 1]
+        multiplies = len(matrices) == 1 and len(step.outputs) == 1 and step.outputs[0] not in self.weights
+        return matrices[0] if multiplies and any(map(is_product, step.effect.calls)) else None
+
+
+@functools.cache
+def _signature(func: Any) -> inspect.Signature:
+    return inspect.signature(func)
+
+
+def named_arguments(step: Step) -> dict[str, Any]:
+    """Of a call of one of torch's Python functions, defaults included."""
+    args, kwargs = step.arguments()
+    bound = _signature(step.func).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def loss_arguments(step: Step) -> dict[str, Any] | None:
+    """Those of a `cross_entropy` on class numbers that can be worked out on shares."""
+    if step.func is not functional.cross_entropy or has_live_numbers(step.effect.signature.arguments):
+        return None
+    given = named_arguments(step)
+    legacy = given["size_average"] is not None or given["reduce"] is not None
+    both = given["weight"] is not None and (given["label_smoothing"] or given["weight"].requires_grad)
+    return None if legacy or both or given["target"].spec.dtype.is_floating_point else given

@@ -1,0 +1,93 @@
+"""One step as a device runs it on its own shares."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fxcost.ir import graph_ops
+from fxcost.ir.tape import Step, Value
+from fxcost.probing.rewriting import Draft
+from fxcost.sharding.axes import name_of
+from fxcost.sharding.calls import RESHAPES, picked_ranges
+from fxcost.sharding.placements import Placement, Split
+from fxcost.sharding.tensor import group
+
+_ON_THE_CPU = torch.device("cpu")
+
+
+class NotLocal(Exception):
+    """The step holds sizes that cannot be changed to a share's."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+
+
+def local_shape(value: Value, placement: Placement | None, size: int) -> tuple[int, ...]:
+    dim = placement.dim if isinstance(placement, Split) else None
+    return tuple(length // size if at == dim else length for at, length in enumerate(value.spec.shape))
+
+
+def local_call(
+    draft: Draft, step: Step, inputs: Sequence[Value], first: Placement, shapes: Sequence[tuple[int, ...]], size: int
+) -> Sequence[Value]:
+    """Add the step to `draft`, with the sizes among its arguments made a share's. `first` is its first input's placement."""
+    try:
+        results = _resized(draft, step, inputs[0], first, shapes, size)
+        if results is None:
+            func = OwnDraws.of(step) if step.effect.random else step.func
+            results = draft.add(func, step.effect.signature.arguments, inputs)
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise NotLocal(step) from error
+    if [value.spec.shape for value in results] != list(shapes):
+        raise NotLocal(step)
+    return results
+
+
+def _resized(
+    draft: Draft, step: Step, x: Value, placed: Placement, shapes: Sequence[tuple[int, ...]], size: int
+) -> Sequence[Value] | None:
+    calls = [call for call in step.effect.calls if name_of(call) != "alias"]
+    names = {name_of(call) for call in calls}
+    if step.effect.writes or hasattr(step.func, "owner") or not (calls and isinstance(placed, Split)):
+        return None
+    if names & RESHAPES and names <= RESHAPES | {"clone"} and x.spec.dtype == step.outputs[0].spec.dtype:
+        return [draft.call(torch.reshape, x, shapes[0])]
+    if names == {"expand"} and len(shapes) == 1:
+        return [draft.call(torch.Tensor.expand, x, shapes[0])]
+    along = [
+        call
+        for call in calls
+        if name_of(call).startswith(("slice", "split")) and call.arg("dim") % len(x.spec.shape) == placed.dim
+    ]
+    if len(calls) != 1 or not along:
+        return None
+    if len(shapes) > 1:
+        draft.call(torch.split, x, [shape[placed.dim] for shape in shapes], placed.dim)
+        return draft.steps[-1].outputs
+    start, stop, stride = picked_ranges(calls[0])[0]
+    span = (start // size, stop // size, 1) if stride == 1 else (start, None, stride)
+    return [draft.call(torch.Tensor.__getitem__, x, (*[slice(None)] * placed.dim, slice(*span)))]
+
+
+class OwnDraws(graph_ops.Whole):
+    """A random call on a share. The devices' generators run in step, so it draws from one of its own, seeded by them."""
+
+    _made: dict[Any, "OwnDraws"] = {}  # noqa: RUF012
+
+    @classmethod
+    def of(cls, step: Step) -> "OwnDraws":
+        return cls._made.setdefault(step.func, cls(step.func, step.op))
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        x = next(each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor))
+        if type(x) is not torch.Tensor:  # it is being costed
+            return self.func(*args, **kwargs)
+        seed = int(torch.randint(2**62, (), device=_ON_THE_CPU)) + group.position()
+        generator = torch.cuda.default_generators[x.device.index] if x.is_cuda else torch.default_generator
+        shared = generator.get_state()
+        try:
+            generator.manual_seed(seed)
+            return self.func(*args, **kwargs)
+        finally:
+            generator.set_state(shared)

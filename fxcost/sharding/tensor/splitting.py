@@ -1,0 +1,52 @@
+"""A tape to that of one device in a tensor-parallel group, with what stayed whole and why."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from fxcost.ir import sources
+from fxcost.ir.effects import Effect
+from fxcost.ir.tape import Step, Tape
+from fxcost.sharding.tensor.layout import Structure
+from fxcost.sharding.tensor.local_calls import NotLocal
+from fxcost.sharding.tensor.one_device import Weights, one_device
+from fxcost.sharding.tensor.regions import Obstacle, find_regions
+from fxcost.sharding.tensor.sequence import split_by_sequence
+
+
+class Splitting(NamedTuple):
+    tape: Tape
+    weights: Weights
+    whole: tuple[str, ...]  # a sentence for each kind of layer that is not split
+
+
+def split_tensors(tape: Tape, size: int, by_sequence: bool, weights: Weights | None) -> Splitting:
+    structure = Structure(tape)
+    refused: set[Effect] = set()
+    while True:
+        regions, obstacles = find_regions(structure, size, refused)
+        layout = split_by_sequence(structure, regions, size, refused) if by_sequence else regions
+        try:
+            return Splitting(*one_device(structure, layout, size, weights), _notes(obstacles, size))
+        except NotLocal as problem:
+            if problem.step.effect in refused:
+                raise
+            refused.add(problem.step.effect)
+
+
+def _notes(obstacles: Mapping[Step, Obstacle], size: int) -> tuple[str, ...]:
+    """Equal layers of numbered blocks share one."""
+
+    def name(step: Step) -> str:
+        return re.sub(r"(?<![^.])\d+(?![^.])", "*", step.module) or f"{step.op} at {step.source}"
+
+    def why(step: Step, obstacle: Step | None) -> str:
+        if obstacle is None:
+            return f"its {step.outputs[0].spec.shape[-1]} columns do not divide by {size}"
+        if obstacle is step:
+            return "no later product sums its columns away"
+        where = sources.place(obstacle.scope._replace(path=name(obstacle) if obstacle.module else ""), obstacle.source)
+        return f"{obstacle.op} in {where} needs all its columns, or groups of them that do not divide by {size}"
+
+    counts = dict.fromkeys((name(step), why(step, obstacle.step)) for step, obstacle in obstacles.items())
+    return tuple(f"{layer} stays whole: {reason}." for layer, reason in counts)
