@@ -11,6 +11,7 @@ from fxcost.records.mesh import Mesh
 from fxcost.records.report import DeviceSummary, Memory, ReportRecord
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "looped-bfs", "zb-h1", "interleaved-zb", "zbv", "dualpipev")
+SHARDINGS = ("none", "state", "full")
 ACTION_KINDS = "FBIW"  # forward, whole backward, input gradient, weight gradient
 
 
@@ -116,6 +117,15 @@ class PassRecord:
 
 
 @dataclass(frozen=True, slots=True)
+class SplitWeight:
+    """A weight of which each device of a tensor group holds one equal, contiguous share. A fused weight is no
+    different, since the graph regroups its results."""
+
+    name: str
+    axis: int
+
+
+@dataclass(frozen=True, slots=True)
 class PlanRecord:
     FORMAT: ClassVar[str] = "fxcost.plan"
     VERSION: ClassVar[int] = 1
@@ -145,8 +155,15 @@ class PlanRecord:
     per_machine: int = 8  # processes that share a machine
     master_weights: bool = False  # plans saved without this field say it in the report's `optimizer`
     passes: tuple[PassRecord, ...] = ()
+    shard: str = "none"  # one of SHARDINGS
+    shard_group: int = 1  # how many of the `data_parallel` replicas share one copy of the state
+    tensor_parallel: int = 1
+    split_weights: tuple[SplitWeight, ...] = ()
+    summed_weights: tuple[str, ...] = ()  # whole on each device of a tensor group, with a part of the gradient
 
     def __post_init__(self) -> None:
+        if self.shard not in SHARDINGS or self.data_parallel % self.mesh.shard:
+            raise ValueError("the kind of sharding is unknown, or its group does not divide the replicas")
         if self.schedule not in SCHEDULES:
             raise ValueError(f"unknown schedule {self.schedule!r}")
         if not (1 <= self.microbatches <= MAX_MICROBATCHES and 1 <= len(self.ranks) <= MAX_RANKS):
@@ -178,7 +195,8 @@ class PlanRecord:
 
     @property
     def mesh(self) -> Mesh:
-        return Mesh(pipeline=len(self.ranks), replicate=self.data_parallel, per_machine=self.per_machine)
+        replicate = max(1, self.data_parallel // max(1, self.shard_group))
+        return Mesh(len(self.ranks), replicate, self.shard_group, self.tensor_parallel, self.per_machine)
 
     @property
     def batch_size(self) -> int:

@@ -32,7 +32,7 @@ _MEAN, _SUM = 1, 2  # the `reduction` of a loss
 
 
 def name_of(call: OpCall) -> str:
-    """Without `aten::`, and an in-place op under its plain name. Libraries' stand-ins for `grouped_mm` have its name."""
+    """Without `aten::`, and an in-place op under its plain name. A stand-in for `grouped_mm` has its name."""
     name = op_name(call.op).removeprefix("aten::")
     if name.partition("::")[2].startswith("grouped_mm"):
         return "_grouped_mm"

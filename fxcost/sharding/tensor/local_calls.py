@@ -31,7 +31,7 @@ def local_shape(value: Value, placement: Placement | None, size: int) -> tuple[i
 def local_call(
     draft: Draft, step: Step, inputs: Sequence[Value], first: Placement, shapes: Sequence[tuple[int, ...]], size: int
 ) -> Sequence[Value]:
-    """Add the step to `draft`, with the sizes among its arguments made a share's. `first` is its first input's placement."""
+    """Add the step to `draft`, with a share's sizes among its arguments. `first` is its first input's placement."""
     try:
         results = _resized(draft, step, inputs[0], first, shapes, size)
         if results is None:
@@ -71,7 +71,7 @@ def _resized(
 
 
 class OwnDraws(graph_ops.Whole):
-    """A random call on a share. The devices' generators run in step, so it draws from one of its own, seeded by them."""
+    """A random call on a share. The devices' generators run in step, so they only seed one of its own."""
 
     _made: dict[Any, "OwnDraws"] = {}  # noqa: RUF012
 
