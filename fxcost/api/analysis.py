@@ -50,6 +50,7 @@ def analyze(
     opaque: Any = (),
     discount_masked: bool = False,
     passes: Passes = (),
+    fuse: bool = False,
     network: str | None = None,
     headroom: float | str | None = None,
 ) -> Report:
@@ -58,8 +59,8 @@ def analyze(
     `device` is a catalogue name, a `Device` or a device file, and need not be present. Backward starts from
     `loss_fn(output, target)`, else from the output's `loss`, else from every output that needs a gradient.
     `opaque` lists modules (names, classes or instances) to keep as one node, and `rules` gives costs for them
-    or for ops. `passes` rewrite the graph before it is costed. `network`, as in "8x400Gb/s", and `headroom`, as in
-    0.05, replace the device's own. The model is left as it was.
+    or for ops. `passes` rewrite the graph before it is costed, and `fuse` adds `ChunkLoss` and `FuseKernels` to them.
+    `network`, as in "8x400Gb/s", and `headroom`, as in 0.05, replace the device's own. The model is left as it was.
     """
     recipe = Recipe.checked(
         device=configured(resolve_device(device), network, headroom),
@@ -73,6 +74,7 @@ def analyze(
         opaque=opaque,
         discount_masked=discount_masked,
         passes=passes,
+        fuse=fuse,
     )
     graph_module = annotate(model, (args, kwargs, target), recipe, as_eager=True)
     search = functools.partial(largest_batch, model, (args, kwargs, target), recipe)

@@ -60,6 +60,7 @@ def plan(
     opaque: Any = (),
     discount_masked: bool = False,
     passes: Passes = (),
+    fuse: bool = False,
     network: str | None = None,
     headroom: float | str | None = None,
 ) -> Plan:
@@ -85,6 +86,7 @@ def plan(
         opaque=opaque,
         discount_masked=discount_masked,
         passes=passes,
+        fuse=fuse,
     )
     return plan_over(grid, model, Inputs.given(args, kwargs, target, batch_dims), devices, choices, recipe)
 

@@ -12,6 +12,7 @@ from fxcost.errors import UsageError
 from fxcost.hardware.catalogue import DeviceSpec, resolve_device
 from fxcost.hardware.device import Device
 from fxcost.ir.dtypes import parse_dtype
+from fxcost.recipe.fusing import with_fusing
 from fxcost.recipe.rewrites import Pass, Passes, as_passes
 from fxcost.records.files import PathLike
 
@@ -57,6 +58,7 @@ class Recipe:
         opaque: Any = (),
         discount_masked: bool = False,
         passes: Passes = (),
+        fuse: bool = False,
     ) -> "Recipe":
         """`target` is checked and not kept: it is part of the batch."""
         dtype = None if autocast is None else parse_dtype(autocast)
@@ -73,7 +75,7 @@ class Recipe:
             autocast=dtype,
             loss_fn=loss_fn,
             opaque=(*as_opaque(opaque), *costed),
-            passes=as_passes(passes),
+            passes=with_fusing(as_passes(passes)) if fuse else as_passes(passes),
             costing=Costing(
                 device=resolve_device(device),
                 optimizer=chosen if backward else None,
