@@ -16,7 +16,7 @@ from fxcost.passes.estimate_memory import memory_estimate
 from fxcost.passes.estimate_time import TimeEstimate, time_estimate
 from fxcost.planner.choices import Choices
 from fxcost.planner.fitting import Layout
-from fxcost.planner.layouts import best_layouts
+from fxcost.planner.layouts import Searcher, more_ranks
 from fxcost.planner.search import BatchSharing
 from fxcost.records.limits import MAX_RANKS, whole_number
 from fxcost.stages.assignment import checked_stages, cuts_of
@@ -87,10 +87,13 @@ def layouts_on_one_device(costed: CostedOps, choices: Choices, ranks: int) -> li
     count = choices.microbatches or 1
 
     def sharings(ranks: int) -> list[BatchSharing]:
-        cluster = cluster_of(costed.devices * ranks, 1, costed.input_bytes * count, choices.memory_limit)
+        cluster = cluster_of(costed.devices * ranks, costed.input_bytes * count, choices.memory_limit)
         return [BatchSharing(cluster, count, 1)]
 
-    return best_layouts(choices, sharings(ranks), sharings, lambda size: costed, runners_up=0)
+    searcher = Searcher(lambda form: costed)
+    return searcher.best(
+        choices, sharings(ranks), lambda nearest: more_ranks(searcher, choices, nearest, sharings), runners_up=0
+    )
 
 
 def label_stages(graph_module: fx.GraphModule, partition: Partition) -> None:

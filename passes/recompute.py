@@ -33,7 +33,7 @@ class Recompute(PassBase):
 
     def call(self, graph_module: fx.GraphModule) -> PassResult:
         costed = costed_ops(graph_module, self, whole=True)
-        cluster = cluster_of(costed.devices, 1, costed.input_bytes, self._limit)
+        cluster = cluster_of(costed.devices, costed.input_bytes, self._limit)
         if annotations.peek(graph_module, "EstimateMemory").memory.peak <= cluster.limits[0]:
             return PassResult(graph_module, False)
         pricing = Pricing(Recomputation(costed.chain), cluster, Events("1f1b", 1, 1, 1), "auto")

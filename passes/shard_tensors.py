@@ -1,5 +1,8 @@
 """`ShardTensors`: the graph of one device in a tensor-parallel group."""
 
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassResult
 
@@ -41,3 +44,15 @@ class ShardTensors(OwnRewrite):
         result = ShapeProp().call(rewritten(graph_module, tape, {})).graph_module
         result.meta |= {"split_weights": dict(weights.split), "summed_weights": weights.summed, "whole_layers": whole}
         return PassResult(result, True)
+
+
+class TensorLayout(NamedTuple):
+    split: Mapping[str, int]
+    summed: Collection[str]
+    whole: tuple[str, ...]
+
+
+def tensor_layout(graph_module: fx.GraphModule) -> TensorLayout:
+    """What `ShardTensors` found, or nothing if it has not run."""
+    meta = graph_module.meta
+    return TensorLayout(meta.get("split_weights", {}), meta.get("summed_weights", ()), meta.get("whole_layers", ()))

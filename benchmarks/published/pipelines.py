@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -17,9 +18,12 @@ from benchmarks.published.rows import Row, TracedStep, analyze, cached, read_tab
 from fxcost.hardware.catalogue import resolve_device
 from fxcost.passes.estimate_time import time_estimate
 from fxcost.passes.partition_stages import costed_ops
+from fxcost.planner.chain import Chain
 from fxcost.planner.choices import Choices
-from fxcost.planner.layouts import best_layouts
+from fxcost.planner.layouts import Searcher
+from fxcost.planner.replicas import Replicas
 from fxcost.planner.search import BatchSharing
+from fxcost.records.mesh import Mesh
 from fxcost.stages.cluster import cluster_of
 from fxcost.stages.costing import CostedOps
 
@@ -106,10 +110,18 @@ def rows(folder: Path, cache: Path | None) -> Iterator[Row]:
 
 def predict(run: Run, device: fxcost.Device) -> tuple[float, str]:
     """The step's time and kind. It does what `fxcost.plan` does, with one trace for all the runs that can share it."""
-    shapes = [BatchSharing(cluster_of([device] * run.ranks, run.replicas, 0, None), run.microbatches, run.size)]
+    mesh = Mesh(run.ranks, run.replicas, 1, run.tensor_parallel, device.per_machine)
+    cluster = cluster_of([device] * run.ranks, 0, 1 << 50, mesh)
+
+    def without_overlap(chain: Chain) -> Replicas:
+        """These runs sum their gradients after the last backward."""
+        replicas = cluster.replicas(chain)
+        return replicas._replace(rates=replicas.rates._replace(contention=np.ones(run.ranks)))
+
+    shapes = [BatchSharing(cluster._replace(replicas=without_overlap), run.microbatches, run.size)]
     choices = Choices.checked("auto", "1f1b", 1, "blocks", "none", None)
     ops, kind = _costed(run.traced, device)
-    return best_layouts(choices, shapes, lambda _: shapes, lambda _: ops)[0].step_time, kind
+    return Searcher(lambda form: ops).run(choices, shapes, runners_up=0).layouts[0].step_time, kind
 
 
 def _report(traced: tuple[int, ...], device: fxcost.Device) -> fxcost.Report:

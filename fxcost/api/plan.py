@@ -43,6 +43,20 @@ class Plan(Result):
         return self._record.data_parallel
 
     @property
+    def tensor_parallel(self) -> int:
+        return self._record.tensor_parallel
+
+    @property
+    def shard(self) -> str:
+        """One of "none", "state" or "full"."""
+        return self._record.shard
+
+    @property
+    def shard_group(self) -> int:
+        """How many replicas share one copy of the state."""
+        return self._record.shard_group
+
+    @property
     def world_size(self) -> int:
         """How many processes run it."""
         return self._record.mesh.world_size
@@ -102,6 +116,11 @@ class Plan(Result):
     @property
     def runners_up(self) -> tuple[Alternative, ...]:
         return self._record.runners_up
+
+    @property
+    def families(self) -> dict[str, Alternative]:
+        """After the search of a whole cluster, the best plan of each family, with `why` it lost."""
+        return {each.family: each for each in self._record.families}
 
     @property
     def report(self) -> Report:

@@ -1,39 +1,36 @@
-"""`plan`: cost the model at each size of micro-batch that could win, and search."""
+"""`plan`: check what was asked for, search, and gather the result."""
 
 import contextlib
-import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import fx
 
 from fxcost.api.plan import Plan
-from fxcost.api.plan_assembly import plan_record
+from fxcost.api.plan_assembly import plan_record, with_comparisons
+from fxcost.api.plan_search import MeshSearch
+from fxcost.api.plan_tracings import Tracings
 from fxcost.capture.inputs import Inputs
 from fxcost.capture.model_tapes import as_callable
 from fxcost.costs.memory.optimizers import Optimizer
-from fxcost.errors import FxcostWarning, GuardError, TraceError, UsageError
+from fxcost.errors import FxcostWarning, UsageError
 from fxcost.hardware.catalogue import DeviceSpec, configured, resolve_device
+from fxcost.hardware.clusters import parse_cluster
 from fxcost.hardware.device import Device
 from fxcost.ir import collector
 from fxcost.ir.batches import tensors_of
-from fxcost.passes import EstimateTime
-from fxcost.passes.partition_stages import Partition, costed_ops, follow_stages, has_stages, label_stages
+from fxcost.passes.partition_stages import Partition, label_stages
 from fxcost.planner.choices import Choices
-from fxcost.planner.layouts import best_layouts
-from fxcost.planner.search import BatchSharing
+from fxcost.planner.meshes import MAX_DEVICES, Degrees
 from fxcost.recipe.microbatches import planning_warnings
 from fxcost.recipe.options import LossFn, Recipe, Rules
 from fxcost.recipe.rewrites import Passes
-from fxcost.recipe.road import annotate
+from fxcost.recipe.tensor_parallel import tensor_degree, with_tensor_parallel
 from fxcost.records.files import PathLike
-from fxcost.records.limits import MAX_MICROBATCHES, MAX_RANKS, whole_number
+from fxcost.records.limits import whole_number
 from fxcost.runtime.state import state_of
-from fxcost.stages.cluster import cluster_of
-from fxcost.stages.costing import CostedOps
 
 
 def plan(
@@ -41,7 +38,8 @@ def plan(
     args: Any = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
-    ranks: int,
+    ranks: int | None = None,
+    cluster: str | tuple[int, DeviceSpec] | None = None,
     device: DeviceSpec | Sequence[DeviceSpec] = None,
     memory_limit: int | float | str | None = None,
     microbatches: int | str = "auto",
@@ -49,7 +47,10 @@ def plan(
     split: str | Sequence[str] = "auto",
     recompute: str | bool = "auto",
     stages_per_rank: int | str = "auto",
-    data_parallel: int = 1,
+    data_parallel: int | str = "auto",
+    tensor_parallel: int | str = "auto",
+    shard: str | None = None,
+    shard_group: int | str = "auto",
     batch_dims: Any = 0,
     autocast: torch.dtype | str | None = None,
     optimizer: str | Optimizer | None = "adamw",
@@ -64,7 +65,11 @@ def plan(
     network: str | None = None,
     headroom: float | str | None = None,
 ) -> Plan:
-    """The fastest way to train on this batch that fits, on `data_parallel` pipelines of `ranks` devices each.
+    """The fastest way to train on this batch that fits.
+
+    With `cluster`, as in "64xh100", every degree that is not given is searched. Without, the plan has `data_parallel`
+    pipelines of `ranks` groups of `tensor_parallel` devices, and a degree that is not given is 1. `shard` is "none",
+    "state", "full" or "auto", and `shard_group` is how many replicas share one copy of the state.
 
     `args` is one whole step's batch. `device` may be a list with one entry for each rank. Whatever is
     "auto" is searched. `split` may also be "whole-blocks" (the best cuts between repeated blocks),
@@ -72,9 +77,11 @@ def plan(
     also be "none" or "full". The other options are those of `analyze`; `passes` run at each size of micro-batch.
     """
     choices = Choices.checked(microbatches, schedule, stages_per_rank, split, recompute, memory_limit)
-    ranks = whole_number("ranks", ranks, MAX_RANKS)
-    grid = [(ranks, whole_number("data_parallel", data_parallel, 64 * MAX_RANKS))]
-    devices = devices_of(device, ranks, network, headroom)
+    count, device = cluster_size(cluster, device)
+    degrees = Degrees.checked(
+        ranks, data_parallel, tensor_parallel, shard, shard_group, devices=count, whole_cluster=count is not None
+    )
+    devices = devices_of(device, degrees.ranks or 1, network, headroom)
     recipe = Recipe.checked(
         device=devices[0],
         autocast=autocast,
@@ -88,7 +95,17 @@ def plan(
         passes=passes,
         fuse=fuse,
     )
-    return plan_over(grid, model, Inputs.given(args, kwargs, target, batch_dims), devices, choices, recipe)
+    return plan_over(degrees, model, Inputs.given(args, kwargs, target, batch_dims), devices, choices, recipe)
+
+
+def cluster_size(cluster: object, device: Any) -> tuple[int | None, Any]:
+    """How many devices `cluster` has, if one is given, and the device or devices to plan for."""
+    if cluster is None:
+        return None, device
+    if device is not None:
+        raise UsageError(f"cluster={cluster!r} names its device, and so does `device`. Give only one of the two.")
+    count, device = parse_cluster(cluster)
+    return whole_number("The number of devices in the cluster", count, MAX_DEVICES), device
 
 
 def devices_of(device: Any, ranks: int, network: str | None, headroom: float | str | None) -> list[Device]:
@@ -103,108 +120,44 @@ def devices_of(device: Any, ranks: int, network: str | None, headroom: float | s
 
 @collector.paused()
 def plan_over(
-    grid: Sequence[tuple[int, int]],
-    model: Any,
-    inputs: Inputs,
-    devices: Sequence[Device],
-    choices: Choices,
-    recipe: Recipe,
+    degrees: Degrees, model: Any, inputs: Inputs, devices: Sequence[Device], choices: Choices, recipe: Recipe
 ) -> Plan:
-    """`grid` has the pairs (ranks, replicas) to choose from."""
-    model, batch = as_callable(model), inputs.size
+    """`devices` has one entry for each rank, or one for all."""
+    model, degrees = as_callable(model), _with_the_passes_degree(degrees, recipe)
     resident = sum({id(tensor): tensor.nbytes for tensor, _ in tensors_of(inputs.tree)}.values())
-    sizes = _Sizes(model, inputs, list(dict.fromkeys(devices)), recipe)
-
-    def shapes(ranks: int, replicas: int) -> list[BatchSharing]:
-        padded = [*devices, *[devices[-1]] * ranks][:ranks]
-        cluster = cluster_of(padded, replicas, resident, choices.memory_limit)
-        counts = [count for count in _counts(batch, replicas) if choices.microbatches in (None, count)]
-        return [BatchSharing(cluster, count, batch // replicas // count) for count in counts]
-
-    wanted = [shape for pair in grid for shape in shapes(*pair)]
-    if not wanted:
-        raise _indivisible(batch, min(replicas for _, replicas in grid), choices.microbatches)
-    replicas = min(shape.cluster.mesh.data_parallel for shape in wanted)
+    tracings = Tracings(model, inputs, list(dict.fromkeys(devices)), recipe)
+    search = MeshSearch(tracings, devices, choices, inputs.size, resident)
     with _progress_bar() as progress:
         try:
-            if recipe.passes:
-                choices = sizes.following_the_passes(choices, sorted({shape.size for shape in wanted}))
-            layouts = best_layouts(
-                choices, wanted, lambda ranks: shapes(ranks, replicas), sizes.costed, progress=progress
-            )
+            found = search.run(degrees, progress)
         finally:
-            sizes.raise_if_all_failed()
-    chain = layouts[0].pricing.chain
-    size, (graph_module, costed) = next(item for item in sizes.traced.items() if item[1][1].chain is chain)
-    example = inputs.part(0, size)
-    notes = [f"No smaller micro-batch could be traced: {sizes.refused[at]}" for at in sizes.blocking(size)]
-    tapes = {size: costed.tape for size, (_, costed) in sizes.traced.items()}
-    notes += planning_warnings(model, inputs, size, recipe, tapes)
-    label_stages(graph_module, Partition(costed, layouts, devices, choices))
+            tracings.raise_if_all_failed()
+    costed_by_chain = {each.costed.chain: each.costed for each in tracings.traced.values()}
+    chain, mesh = found.layouts[0].pricing.chain, found.layouts[0].pricing.cluster.mesh
+    form, (graph_module, costed) = next(item for item in tracings.traced.items() if item[1].costed.chain is chain)
+    example, notes = inputs.part(0, form.size), tracings.notes(form)
+    if degrees.shard in ("state", "full") and mesh.data_parallel == 1:
+        notes.append(f"shard={degrees.shard!r} does nothing with one replica. Give data_parallel above 1.")
+    tapes = {each.size: tracing.costed.tape for each, tracing in tracings.traced.items() if each.tensor == 1}
+    notes += planning_warnings(model, inputs, form.size, recipe, tapes)
+    each_rank = [*devices, *[devices[-1]] * mesh.pipeline][: mesh.pipeline]
+    label_stages(graph_module, Partition(costed, found.layouts, each_rank, search.choices))
     record = plan_record(graph_module, state_of(model, lambda: costed.tape), example, notes)
+    record = with_comparisons(
+        record, [(each, costed_by_chain[each.pricing.chain]) for each in found.families], found.advice
+    )
     for message in record.warnings:
         warnings.warn(message, FxcostWarning, stacklevel=3)
-    return Plan(record, example.tree, recipe)
+    return Plan(record, example.tree, with_tensor_parallel(recipe, form.tensor))
 
 
-class _Sizes:
-    """The model, costed at each size of micro-batch that is asked for. It may refuse some, as BatchNorm does 1."""
-
-    def __init__(self, model: Any, inputs: Inputs, kinds: Sequence[Device], recipe: Recipe) -> None:
-        self._model, self._inputs, self._recipe = model, inputs, recipe
-        measurements = recipe.costing.measurements if recipe.costing else None
-        self._other_kinds = [EstimateTime(device, measurements=measurements) for device in kinds[1:]]
-        self._cuts: tuple[str, ...] | None = None  # those that the recipe's passes have set
-        self.traced: dict[int, tuple[fx.GraphModule, CostedOps]] = {}
-        self.refused: dict[int, Exception] = {}
-
-    def costed(self, size: int) -> CostedOps | None:
-        if size not in self.traced and size not in self.refused:
-            try:
-                graph_module = annotate(self._model, self._inputs.part(0, size).tree, self._recipe)
-            except (TraceError, GuardError) as error:
-                self.refused[size] = error
-                return None
-            costed = costed_ops(
-                graph_module, "plan", others=[each.estimate(graph_module) for each in self._other_kinds]
-            )
-            if self._recipe.passes and has_stages(graph_module):
-                self._cuts = follow_stages(graph_module, costed)
-            self.traced[size] = graph_module, costed
-        return self.traced[size][1] if size in self.traced else None
-
-    def following_the_passes(self, choices: Choices, sizes: Sequence[int]) -> Choices:
-        """A pass that gives nodes their stages has chosen the cuts."""
-        if not any(map(self.costed, sizes)) or self._cuts is None:
-            return choices
-        if choices.split != "auto":
-            raise UsageError("A pass sets node.meta['stage'], and `split` names cuts too. Give one or the other.")
-        return choices._replace(split=self._cuts)
-
-    def blocking(self, size: int) -> list[int]:
-        """The refused size just below `size`, if the whole batch had to go in one piece because of it."""
-        return [max(self.refused)] if self.refused and size == self._inputs.size == min(self.traced) else []
-
-    def raise_if_all_failed(self) -> None:
-        if self.refused and not self.traced:
-            raise self.refused[max(self.refused)]
-
-
-@functools.lru_cache(maxsize=64)
-def _counts(batch: int, replicas: int) -> tuple[int, ...]:
-    """The numbers of micro-batches that share a replica's samples evenly."""
-    share = 0 if batch % replicas else batch // replicas
-    return tuple(count for count in range(1, min(share, MAX_MICROBATCHES) + 1) if share % count == 0)
-
-
-def _indivisible(batch: int, replicas: int, microbatches: int | None) -> UsageError:
-    if batch % replicas:
-        return UsageError(f"A batch of {batch} cannot be shared by {replicas} replicas. Use a multiple of {replicas}.")
-    each = f" over {replicas} replicas" if replicas > 1 else ""
-    offer = ", ".join(map(str, _counts(batch, replicas)))
-    return UsageError(
-        f"A batch of {batch}{each} does not divide into {microbatches} micro-batches. Choose from {offer}."
-    )
+def _with_the_passes_degree(degrees: Degrees, recipe: Recipe) -> Degrees:
+    degree = tensor_degree(recipe)
+    if degree and degrees.tensor_parallel not in (None, 1, degree):
+        raise UsageError(
+            f"tensor_parallel is {degrees.tensor_parallel}, and passes has ShardTensors({degree}). Give one of the two."
+        )
+    return degrees._replace(tensor_parallel=degree or degrees.tensor_parallel)
 
 
 @contextlib.contextmanager

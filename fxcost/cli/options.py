@@ -1,6 +1,7 @@
 """The flags that several commands share."""
 
 import argparse
+import re
 import sys
 from typing import Any
 
@@ -17,7 +18,9 @@ _MODEL = (
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument("--batch", type=int, metavar="N", help="samples in one step")
-    parser.add_argument("--seq", type=int, metavar="N", help="tokens in a sample (default: the model's own)")
+    parser.add_argument(
+        "--seq", type=_length, metavar="N", help="tokens in a sample, as in 8192 or 8k (default: the model's own)"
+    )
     parser.add_argument("--input", metavar="SHAPE", help="the shape of one sample, as in 3x224x224")
     parser.add_argument("--dtype", help="of the weights: fp32, bf16 or fp16 (default: the model's own)")
     parser.add_argument("--autocast", metavar="DTYPE", help="run under autocast to bf16 or fp16")
@@ -27,6 +30,15 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="a name from `fxcost devices`, or a device file (default: this machine)")
     parser.add_argument("--real", action="store_true", help="allocate random weights, for code that reads values")
     parser.add_argument("--trust-remote-code", action="store_true", help="let a Hugging Face model run its own code")
+
+
+def _length(text: str) -> int:
+    """A k is 1,024."""
+    number, thousands = re.subn(r"\s*[kK]\s*$", "", text)
+    try:
+        return int(number) * 1024**thousands
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is no length. Write it as in 8192 or 8k.") from None
 
 
 def add_costing_arguments(parser: argparse.ArgumentParser) -> None:

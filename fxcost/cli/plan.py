@@ -7,20 +7,22 @@ from typing import TYPE_CHECKING, Any
 
 from fxcost.cli import options
 from fxcost.errors import UsageError
-from fxcost.records.limits import MAX_RANKS, whole_number
+from fxcost.records.limits import whole_number
 from fxcost.records.plan import SCHEDULES
 
 if TYPE_CHECKING:
     from fxcost.api.plan import Plan
     from fxcost.models.loading import Workload
     from fxcost.planner.choices import Choices
+    from fxcost.planner.meshes import Degrees
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser)
-    size = parser.add_mutually_exclusive_group(required=True)
-    size.add_argument("--ranks", type=int, metavar="N", help="the depth of one pipeline")
+    parser.add_argument("--ranks", type=int, metavar="N", help="the depth of one pipeline")
+    size = parser.add_mutually_exclusive_group()
     size.add_argument("--gpus", type=int, metavar="N", help="devices in all: search the depth and the replicas")
+    size.add_argument("--cluster", metavar="NxDEVICE", help="as in 64xh100: search every degree that is not given")
     add_choice_arguments(parser)
     parser.add_argument(
         "--export",
@@ -32,7 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_choice_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data-parallel", type=int, metavar="N", help="replicas of the pipeline (default: 1)")
+    parser.add_argument("--data-parallel", type=_count, metavar="N", help="replicas of the pipeline (default: 1)")
+    parser.add_argument(
+        "--tensor-parallel", type=_count, default="auto", metavar="N", help="devices that share a layer"
+    )
+    parser.add_argument("--shard", help="none, state, full or auto (default: none; auto with --cluster)")
+    parser.add_argument("--shard-group", type=_count, default="auto", metavar="N", help="replicas that share a state")
     parser.add_argument("--memory-limit", metavar="SIZE", help="for each rank, as in 60GB (default: the device's)")
     parser.add_argument("--microbatches", type=_count, default="auto", metavar="N", help="in each replica")
     parser.add_argument("--schedule", default="auto", help=", ".join(SCHEDULES))
@@ -55,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
         args.split = "whole-blocks"
     if args.export == "megatron" and args.schedule == "auto":  # it has no others
         args.schedule = "1f1b" if args.stages_per_rank in ("auto", 1) else "interleaved"
-    plan = make_plan(args, grid_of(args.ranks, args.gpus, args.data_parallel), None)
+    plan = make_plan(args, None)
     if not args.export:
         return options.emit(plan, args)
     exported = plan.export(args.export)
@@ -64,40 +71,43 @@ def run(args: argparse.Namespace) -> None:
     print(exported if isinstance(exported, str) else json.dumps(exported, default=lambda point: point.name))
 
 
-def grid_of(ranks: int | None, gpus: int | None, replicas: int | None) -> list[tuple[int, int]]:
-    """The pairs (ranks, replicas) to choose from."""
-    replicas = None if replicas is None else whole_number("--data-parallel", replicas, 64 * MAX_RANKS)
-    if gpus is None:
-        return [(whole_number("--ranks", ranks, MAX_RANKS), replicas or 1)]
-    gpus = whole_number("--gpus", gpus, 64 * MAX_RANKS)
-    pairs = [(depth, gpus // depth) for depth in range(1, min(gpus, MAX_RANKS) + 1) if gpus % depth == 0]
-    if pairs := [pair for pair in pairs if replicas in (None, pair[1])]:
-        return pairs
-    raise UsageError(f"{gpus} devices cannot form {replicas} replicas. Give a number that divides them.")
+def degrees_of(args: argparse.Namespace) -> "tuple[Degrees, Any]":
+    """With the device that the flags name, or the list of them."""
+    from fxcost.api.planning import cluster_size
+    from fxcost.planner.meshes import MAX_DEVICES, Degrees
+
+    gpus, cluster = vars(args).get("gpus"), vars(args).get("cluster")
+    if args.ranks is None and gpus is None and cluster is None:
+        raise UsageError("Say what to plan for: --cluster, as in 8xh100, or --gpus or --ranks.")
+    names = args.device.split(",") if args.device and "," in args.device else args.device
+    if isinstance(names, list) and args.ranks is None:
+        raise UsageError("A list of devices fixes the depth. Give --ranks with it, not --gpus.")
+    count, names = cluster_size(cluster, names)
+    if gpus is not None:
+        count = whole_number("--gpus", gpus, MAX_DEVICES)
+    pinned = args.ranks, args.data_parallel, args.tensor_parallel, args.shard, args.shard_group
+    return Degrees.checked(*pinned, devices=count, whole_cluster=cluster is not None), names
 
 
-def default_batch(args: argparse.Namespace, grid: list[tuple[int, int]]) -> int:
+def default_batch(args: argparse.Namespace) -> int:
     """Four samples for each device, or one for each micro-batch that is asked for."""
-    ranks, replicas = grid[-1]
-    return (_choices(args).microbatches or 4 * ranks) * (
-        replicas if len(grid) == 1 or args.microbatches == "auto" else ranks
-    )
+    degrees, count = degrees_of(args)[0], _choices(args).microbatches
+    devices = degrees.devices or (degrees.ranks or 1) * (degrees.data_parallel or 1)
+    return count * (degrees.data_parallel or devices) if count else 4 * devices
 
 
-def make_plan(args: argparse.Namespace, grid: list[tuple[int, int]], work: "Workload | None", **given: Any) -> "Plan":
+def make_plan(args: argparse.Namespace, work: "Workload | None", **given: Any) -> "Plan":
     """Without `work`, the model is built on the meta device. `given` adds to the costing options."""
     from fxcost.api.planning import devices_of, plan_over
     from fxcost.capture.inputs import Inputs
     from fxcost.cli.workload import load_workload
     from fxcost.recipe.options import Recipe
 
-    names = args.device.split(",") if args.device and "," in args.device else args.device
-    if isinstance(names, list) and len(grid) > 1:
-        raise UsageError("A list of devices fixes the depth. Give --ranks with it, not --gpus.")
-    choices, devices = _choices(args), devices_of(names, grid[-1][0], args.network, args.headroom)
+    degrees, names = degrees_of(args)
+    choices, devices = _choices(args), devices_of(names, degrees.ranks or 1, args.network, args.headroom)
     recipe = Recipe.checked(device=devices[0], **options.costing_options(args), **given)
-    work = work or load_workload(args, batch=default_batch(args, grid))
-    plan = plan_over(grid, work.model, Inputs.given(work.args, work.kwargs, None, 0), devices, choices, recipe)
+    work = work or load_workload(args, batch=default_batch(args))
+    plan = plan_over(degrees, work.model, Inputs.given(work.args, work.kwargs, None, 0), devices, choices, recipe)
     report = dataclasses.replace(plan._record.report, model=work.name)
     plan._record = dataclasses.replace(plan._record, report=report)
     return plan

@@ -24,8 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    grid, steps = plan.grid_of(args.ranks, None, args.data_parallel), whole_number("--steps", args.steps)
-    processes = whole_number("The number of local processes", grid[0][0] * grid[0][1], MOST_PROCESSES)
+    degrees, steps = plan.degrees_of(args)[0], whole_number("--steps", args.steps)
+    world_size = args.ranks * (degrees.data_parallel or 1) * (degrees.tensor_parallel or 1)
+    processes = whole_number("The number of local processes", world_size, MOST_PROCESSES)
 
     import torch
 
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         torch.set_num_threads(threads)  # the CPU as a device is one rank's threads
         try:
             settings = argparse.Namespace(**vars(args) | {"device": args.device or here, "run": None})
-            found = verify_run.prepare(settings, grid, folder, measure=not (args.no_measure or foreign))
+            found = verify_run.prepare(settings, folder, measure=not (args.no_measure or foreign))
         finally:
             torch.set_num_threads(before)
         backend = "nccl" if on_gpus else "gloo"
@@ -53,7 +54,10 @@ def run(args: argparse.Namespace) -> int:
     )
     result: dict[str, Any] = {
         "step_time": {"predicted": found.step_time, "measured": max(rank.step_time for rank in ranks)},
-        "peak_memory": {"predicted": found.peak_memory, "measured": [r.peak for r in ranks[:: found.data_parallel]]},
+        "peak_memory": {
+            "predicted": found.peak_memory,
+            "measured": [r.peak for r in ranks[:: world_size // found.ranks]],
+        },
         "gradient_difference": max(rank.difference for rank in ranks),
         "gradients_match": all(rank.difference <= rank.tolerance for rank in ranks),
         "measured_share": found.measured_share,

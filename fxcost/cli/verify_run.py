@@ -46,21 +46,21 @@ def mean_square(output: Any, target: None) -> torch.Tensor:
     return functools.reduce(torch.add, means)
 
 
-def prepare(args: argparse.Namespace, grid: list[tuple[int, int]], folder: str, measure: bool) -> Plan:
+def prepare(args: argparse.Namespace, folder: str, measure: bool) -> Plan:
     """Plan, and leave the plan in `folder`. The size of a micro-batch is settled before its ops are timed."""
     costing = options.costing_options(args)
-    work = load_workload(args, batch=default_batch(args, grid), real=True)
+    work = load_workload(args, batch=default_batch(args), real=True)
     if not isinstance(work.model, torch.nn.Module):
         raise UsageError(f"verify compares gradients by name, and {work.name} is no nn.Module. Wrap it in one.")
     given: dict[str, Any] = {} if loss_of(record(work.model, work.args, work.kwargs)) else {"loss_fn": mean_square}
-    plan = make_plan(args, grid, work, **given)
+    plan = make_plan(args, work, **given)
     if measure and costing["measurements"] is not None:
         own_args, own_kwargs = get_micro_batch((work.args, work.kwargs), 0, plan._record.microbatch_size)
         graph_module: Any = analyze(
             work.model, own_args, own_kwargs, device=args.device, **costing, **given
         ).graph_module
         MeasureHotOps(args.device, measurements=costing["measurements"])(graph_module)
-        plan = make_plan(argparse.Namespace(**vars(args) | {"microbatches": plan.microbatches}), grid, work, **given)
+        plan = make_plan(argparse.Namespace(**vars(args) | {"microbatches": plan.microbatches}), work, **given)
     plan.save(os.path.join(folder, "plan.json"))
     return plan
 

@@ -11,7 +11,32 @@ from fxcost.planner.costs import Costs
 from fxcost.planner.occupancy import StageMemory
 
 Regions = tuple[tuple[int, int], ...]
-GradientSizes = tuple[tuple[int, int], ...]  # each size in bytes, and how many gradients have it
+
+
+class Unit(NamedTuple):
+    """The bytes of the weights that are gathered together, and of their summed gradients."""
+
+    weights: int
+    grads: int
+
+
+class RankState(NamedTuple):
+    """The bytes that a rank holds while its optimizer steps."""
+
+    state: int
+    grads: int
+    scratch: int
+
+
+class Running(NamedTuple):
+    """How a stage runs."""
+
+    regions: Regions = ()
+    split: bool = False  # whether backward comes in two halves
+    local: bool = False  # whether its inputs come from a stage on the same rank
+    shards: int = 1
+    regathers: bool = False
+    accumulates: bool = True  # whether a step has several micro-batches
 
 
 class Activation(NamedTuple):
@@ -34,7 +59,8 @@ class Shared(NamedTuple):
 class Chain:
     costs: Costs  # [kind of device, op]
     shared: Sequence[Shared]
-    gradients: GradientSizes
+    gradients: Sequence[int]  # the bytes of each
+    units: Sequence[Unit]  # the weights outside the repeated blocks, and then each block
     activations: Sequence[Activation]
     working: np.ndarray  # [op]: the most that is alive while it runs, either way, beyond what is saved up to it
     crossing: np.ndarray  # [position]: the bytes sent forward
@@ -46,10 +72,8 @@ class Chain:
     opens: np.ndarray  # [op]: whether a region can start at it
     blocks: Sequence[int]  # where each repeated block starts
     layers: Sequence[int]  # those positions, and the one after the last block
-    # The exact memory of ops [start, stop), given its regions, whether backward is split, and whether
-    # its inputs come from a stage on the same rank.
-    measure: Callable[[int, int, Regions, bool, bool], StageMemory]
-    optimizer_peak: Callable[[Sequence[tuple[int, int]]], int]  # the exact `scratch` of a rank with these ranges
+    measure: Callable[[int, int, Running], StageMemory]  # the exact memory of ops [start, stop)
+    rank_state: Callable[[Sequence[tuple[int, int]], int], RankState]  # with these ranges of ops, in so many shards
 
     def __len__(self) -> int:
         return self.costs.shape[1]

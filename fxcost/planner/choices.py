@@ -26,12 +26,12 @@ class Choices(NamedTuple):
     def checked(
         cls, microbatches: Any, schedule: Any, stages_per_rank: Any, split: Any, recompute: Any, memory_limit: Any
     ) -> "Choices":
-        name = None if _is_auto(schedule) else schedule_name(schedule)
-        count = None if _is_auto(stages_per_rank) else whole_number("stages_per_rank", stages_per_rank, MAX_RANKS)
+        name = None if is_auto(schedule) else schedule_name(schedule)
+        count = None if is_auto(stages_per_rank) else whole_number("stages_per_rank", stages_per_rank, MAX_RANKS)
         if name and count:
             check_stages_per_rank(name, count)
         if isinstance(split, str):
-            split = _word("split", split, SPLITS, "Or give a list of the modules at which stages start.")
+            split = one_of("split", split, SPLITS, "Or give a list of the modules at which stages start.")
         elif isinstance(split, Sequence) and all(isinstance(each, str) for each in split):
             split = tuple(split)
         else:
@@ -39,20 +39,20 @@ class Choices(NamedTuple):
         if recompute is None or isinstance(recompute, bool):
             recompute = "full" if recompute else "none"
         return cls(
-            None if _is_auto(microbatches) else whole_number("microbatches", microbatches, MAX_MICROBATCHES),
+            None if is_auto(microbatches) else whole_number("microbatches", microbatches, MAX_MICROBATCHES),
             name,
             count,
             split,
-            _word("recompute", recompute, RECOMPUTES),
+            one_of("recompute", recompute, RECOMPUTES),
             None if memory_limit is None else max(parse_bytes("memory_limit", memory_limit), 1),
         )
 
 
-def _is_auto(value: Any) -> bool:
+def is_auto(value: Any) -> bool:
     return isinstance(value, str) and value.strip().lower() == "auto"
 
 
-def _word(kind: str, given: Any, known: Sequence[str], remedy: str = "") -> str:
+def one_of(kind: str, given: Any, known: Sequence[str], remedy: str = "") -> str:
     word = str(given).strip().lower().replace("_", "-")
     if word not in known:
         raise unknown_name(kind, given, known, remedy)

@@ -34,6 +34,7 @@ class Costs:
     backward = _Figure()  # with `weight` and `replay`
     weight = _Figure()  # the part of backward that a zero-bubble schedule puts off
     replay = _Figure()  # the model's own recomputation
+    communication = _Figure()  # the part of both that waits for collectives in the graph
     accumulate = _Figure()  # adding its gradients to the earlier ones, with `late_accumulate`
     late_accumulate = _Figure()  # that, for the weights whose gradient can be put off
     # Seconds for one step.
@@ -42,7 +43,12 @@ class Costs:
     params = _Figure()
     # Bytes.
     state = _Figure()  # parameters, buffers and optimizer state
+    weights = _Figure()  # the parameters as they are computed with
+    outer_weights = _Figure()  # of those, the ones outside the repeated blocks
+    rounded = _Figure()  # and the ones that are 16-bit copies of master weights
+    buffers = _Figure()
     grads = _Figure()
+    outer_grads = _Figure()
     scratch = _Figure()  # the optimizer's temporaries
     copies = _Figure()  # what a stage saves of the values that it makes again
     deferred = _Figure()  # what the weight half of backward needs

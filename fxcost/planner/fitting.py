@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from fxcost.planner.chain import Running
 from fxcost.planner.occupancy import FORWARD, HELD, StageMemory, peaks
 from fxcost.planner.pricing import Prices, Pricing
 from fxcost.planner.recomputation import NOTHING, Option
@@ -75,14 +76,20 @@ class _Rank:
         self.pricing, self.rank, self.limit = pricing, rank, pricing.cluster.limits[rank]
         self.stages = pricing.events.stages_of[rank].tolist()
         self.ranges = [(cuts[stage], cuts[stage + 1]) for stage in self.stages]
-        costs = prices.rank_costs[rank, 0]
-        self.fixed = pricing.cluster.resident + costs.state
-        self.stepping = costs.grads + pricing.chain.optimizer_peak(self.ranges)
-        self.twice = prices.costs.grads[self.stages, 0].sum() - costs.grads
+        replicas = pricing.replicas
+        held = pricing.chain.rank_state(self.ranges, replicas.shards)
+        self.fixed, self.stepping = pricing.cluster.resident + held.state, held.grads + held.scratch
+        self.beside = pricing.beside_stages(prices)[rank, 0]
+        self.running = Running(split=pricing.split)
+        if replicas.shards > 1:
+            several = pricing.events.microbatches > 1
+            self.running = Running((), pricing.split, False, replicas.shards, replicas.regathers, several)
 
     def measure(self, choice: Choice) -> list[StageMemory]:
         return [
-            self.pricing.chain.measure(start, stop, option.regions, self.pricing.split, stage - 1 in self.stages)
+            self.pricing.chain.measure(
+                start, stop, self.running._replace(regions=option.regions, local=stage - 1 in self.stages)
+            )
             for stage, (start, stop), option in zip(self.stages, self.ranges, choice, strict=True)
         ]
 
@@ -90,7 +97,7 @@ class _Rank:
         return float(self._peaks(np.array(self.measure(choice), float)[..., None])[0])
 
     def _peaks(self, sizes: np.ndarray) -> np.ndarray:
-        running = peaks(self.pricing.moments[self.rank][None], sizes[None])[0] - self.twice
+        running = peaks(self.pricing.moments[self.rank][None], sizes[None])[0] + self.beside
         return self.fixed + np.maximum(running, self.stepping)
 
     def choose(self) -> Choice:

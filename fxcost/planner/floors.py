@@ -26,16 +26,17 @@ def floor_of(
     own, (name, stages_per_rank, count) = totals[list(cluster.kinds)], variant
     ranks = len(cluster.kinds)
     replayed, overflow = _least_replay(model, scale, cluster, variant, recompute)
-    forward = own.forward
-    whole = forward * (1 + replayed) + own.backward
+    replicas = cluster.replicas(model.chain).quickest()
+    forward = replicas.forward(own, own.forward)
+    whole = forward + replicas.backward(own, own.forward * replayed + own.backward)
     weight = own.weight if name in SPLIT_BACKWARD else 0.0
-    busy = 1 / (1 / np.maximum(count * whole + (count - 1) * own.accumulate, 1e-30)).sum()
+    busy = 1 / (1 / np.maximum(count * whole + (count - 1) * replicas.accumulation(own.accumulate), 1e-30)).sum()
     busy += count * stages_per_rank * (3 if name in SPLIT_BACKWARD else 2) * min(cluster.action_times)
     idle = np.maximum(whole - 2 * weight, forward).min() * (ranks - 1) / ranks / stages_per_rank
     # With about as few micro-batches as ranks, unequal stages can hide more of the bubble.
     step = max(busy + 0.8 * count / (count + ranks) * idle, (whole - weight).min())
-    summing = cluster.summing(model.chain.gradients).min() * own.grads[0]
-    return float(step + (own.optimizer.min() + summing) / ranks), overflow
+    ending = own.optimizer / replicas.shards + replicas.once_a_step(own)
+    return float(step + ending.min() / ranks), overflow
 
 
 def _least_replay(
@@ -43,7 +44,8 @@ def _least_replay(
 ) -> tuple[float, float]:
     """The share of forward that must run again for the ranks together to fit, and the share that they lack even so."""
     chain, ranks, (name, stages_per_rank, count) = model.chain, len(cluster.kinds), variant
-    state, grads = chain.totals.state[0], chain.totals.grads[0]
+    replicas, totals = cluster.replicas(chain), chain.totals[0]
+    state, grads = replicas.state(totals) + replicas.gathered(totals), replicas.grads(totals, count)
     room = sum(cluster.limits) - ranks * cluster.resident - state
     if grads > room:
         return 0.0, float((grads - room) / sum(cluster.limits))

@@ -10,8 +10,9 @@ from fxcost.planner.chain import Chain
 from fxcost.planner.choices import Choices
 from fxcost.planner.events import check_size
 from fxcost.planner.fitting import Layout
+from fxcost.planner.recomputation import Recomputation
 from fxcost.planner.schedules import LOOPED, V_SHAPED, allows
-from fxcost.planner.search import BatchSharing, Request, SearchResult, search
+from fxcost.planner.search import BatchSharing, Form, Request, SearchResult, search
 from fxcost.records.limits import MAX_RANKS
 from fxcost.records.units import format_bytes
 
@@ -26,42 +27,67 @@ class Cuttable(Protocol):
         """The cuts before these modules or ops."""
 
 
-def best_layouts(
-    choices: Choices,
-    shapes: Sequence[BatchSharing],
-    deeper: Callable[[int], Sequence[BatchSharing]],
-    costed: Callable[[int], Cuttable | None],
-    **options: Any,
-) -> list[Layout]:
-    """The best first, or a `PlanError`. `deeper` gives the shapes for another number of ranks."""
-    cuttables: dict[Chain, Cuttable] = {}
-    fewest = min(shapes, key=lambda shape: len(shape.cluster.kinds) * shape.microbatches)
-    per_rank = choices.stages_per_rank or (2 if choices.schedule in V_SHAPED + LOOPED else 1)
-    check_size(len(fewest.cluster.kinds) * per_rank, fewest.microbatches)
+class Searcher:
+    """Searches over one model, which share what they have costed."""
 
-    def chain(size: int) -> Chain | None:
-        if (found := costed(size)) is None:
+    def __init__(self, costed: Callable[[Form], Cuttable | None]) -> None:
+        self._costed = costed
+        self._cuttables: dict[Chain, Cuttable] = {}
+        self._models: dict[Form, Recomputation | None] = {}
+
+    def run(self, choices: Choices, shapes: Sequence[BatchSharing], **options: Any) -> SearchResult:
+        """`options` are those of `Request`."""
+        names = choices.split
+        split = names if isinstance(names, str) else lambda chain: self._cuttables[chain].positions(names)
+        pinned = choices.schedule, choices.stages_per_rank, split, choices.recompute
+        return search(Request(shapes, self._chain, *pinned, models=self._models, **options))
+
+    def best(
+        self, choices: Choices, shapes: Sequence[BatchSharing], remedy: Callable[[Layout], str], **options: Any
+    ) -> list[Layout]:
+        """The best first, or a `PlanError`. Given the layout that comes nearest, `remedy` says what would fit."""
+        fewest = _simplest(shapes)
+        check_size(len(fewest.cluster.kinds) * _stages_per_rank(choices), fewest.microbatches)
+        result = self.run(choices, shapes, **options)
+        if result.layouts:
+            return result.layouts
+        if result.nearest is None:
+            raise self.uncuttable(choices, shapes)
+        raise too_large(result.nearest, choices, remedy(result.nearest))
+
+    def uncuttable(self, choices: Choices, shapes: Sequence[BatchSharing]) -> PlanError:
+        ranks = len(_simplest(shapes).cluster.kinds)
+        return _uncuttable(choices, ranks, _stages_per_rank(choices), next(iter(self._cuttables.values()), None))
+
+    def _chain(self, form: Form) -> Chain | None:
+        if (found := self._costed(form)) is None:
             return None
-        cuttables[found.chain] = found
+        self._cuttables[found.chain] = found
         return found.chain
 
-    def run(choices: Choices, shapes: Sequence[BatchSharing], **options: Any) -> SearchResult:
-        names = choices.split
-        split = names if isinstance(names, str) else lambda chain: cuttables[chain].positions(names)
-        return search(
-            Request(shapes, chain, choices.schedule, choices.stages_per_rank, split, choices.recompute, **options)
-        )
 
-    result = run(choices, shapes, **options)
-    if result.layouts:
-        return result.layouts
-    ranks = max(len(shape.cluster.kinds) for shape in shapes)
-    if result.nearest is None:
-        raise _uncuttable(choices, len(fewest.cluster.kinds), per_rank, next(iter(cuttables.values()), None))
+def _simplest(shapes: Sequence[BatchSharing]) -> BatchSharing:
+    return min(shapes, key=lambda shape: len(shape.cluster.kinds) * shape.microbatches)
+
+
+def _stages_per_rank(choices: Choices) -> int:
+    """The fewest that the choices allow."""
+    return choices.stages_per_rank or (2 if choices.schedule in V_SHAPED + LOOPED else 1)
+
+
+def more_ranks(
+    searcher: Searcher, choices: Choices, nearest: Layout, deeper: Callable[[int], Sequence[BatchSharing]]
+) -> str:
+    """How deep a pipeline would fit, as a sentence. `deeper` gives the shapes for a number of ranks."""
+    per_rank = _stages_per_rank(choices)
     relaxed = choices._replace(split="auto", schedule=choices.schedule or ("1f1b" if per_rank == 1 else "interleaved"))
-    most = min((len(result.nearest.pricing.chain.valid) + 1) // per_rank, MAX_RANKS)
-    enough = _fewest(lambda count: bool(run(relaxed, deeper(count), any_will_do=True).layouts), ranks, most)
-    raise _too_large(result.nearest, choices, enough)
+    most = min((len(nearest.pricing.chain.valid) + 1) // per_rank, MAX_RANKS)
+
+    def fits(ranks: int) -> bool:
+        return bool(searcher.run(relaxed, deeper(ranks), any_will_do=True).layouts)
+
+    enough = _fewest(fits, nearest.pricing.events.ranks, most)
+    return f"The fewest that would fit is {enough} ranks." if enough else "No number of ranks would fit."
 
 
 def _fewest(fits: Callable[[int], bool], low: int, most: int) -> int | None:
@@ -79,7 +105,7 @@ def _fewest(fits: Callable[[int], bool], low: int, most: int) -> int | None:
     return high
 
 
-def _too_large(nearest: Layout, choices: Choices, enough: int | None) -> PlanError:
+def too_large(nearest: Layout, choices: Choices, remedy: str) -> PlanError:
     limits = nearest.pricing.cluster.limits
     rank = int(np.argmax(np.subtract(nearest.peaks, limits)))
     remedies = ["a higher memory_limit", "shorter inputs", "a lighter optimizer or dtype"]
@@ -87,11 +113,10 @@ def _too_large(nearest: Layout, choices: Choices, enough: int | None) -> PlanErr
         remedies.append("recomputation")
     if choices.microbatches:
         remedies.append("more micro-batches")
-    ranks = f"The fewest that would fit is {enough} ranks. Or try" if enough else "No number of ranks would fit. Try"
     return PlanError(
         f"No plan fits in memory. In the nearest, rank {rank} of {len(limits)} "
         f"needs {format_bytes(nearest.peaks[rank])} and has {format_bytes(limits[rank])}: "
-        f"{format_bytes(nearest.shortfall)} short. {ranks} {', '.join(remedies)}."
+        f"{format_bytes(nearest.shortfall)} short. {remedy} Or try {', '.join(remedies)}."
     )
 
 

@@ -170,12 +170,19 @@ def _stage_table(pricing: Pricing, stage: int, starts: np.ndarray, stops: np.nda
     rank = events.placement[stage]
     possible = stops > starts[:, None]
     start, stop = (np.broadcast_to(edge, possible.shape)[possible] for edge in (starts[:, None], stops))
-    summing = pricing.summing[rank] / events.microbatches
+    replicas, count = pricing.replicas.at(rank), events.microbatches
+    rates = replicas.rates
+    # Collectives are taken to hide as well as they can, so that the figures add up along the chain.
+    passes = 2 if replicas.regathers else 1 / count
+    sending = rates.contention * (rates.summing / count + rates.scatter * min(passes, 1))
+    gathering = passes * (rates.contention * rates.gather + 2 * rates.copying) if replicas.shards > 1 else 0.0
 
     def figures(costs: Costs) -> np.ndarray:
         """Along the last axis: the time for a micro-batch, the bytes that stay, and the optimizer's scratch."""
-        time = costs.time + pricing.repeats * costs.accumulate + summing * costs.grads
-        return np.stack([time, costs.state + costs.grads, costs.scratch], axis=-1)
+        time = costs.time + pricing.repeats * replicas.accumulation(costs.accumulate)
+        time = time + sending * costs.grads + gathering * costs.weights
+        staying = replicas.state(costs) + replicas.gathered(costs) + replicas.grads(costs, count)
+        return np.stack([time, staying, costs.scratch / replicas.shards], axis=-1)
 
     before, shared = figures(chain.prefix[kind]), figures(chain.shared_costs[kind])
     time, fixed, scratch = (before[stop] - before[start] + (chain.uses[stop] > chain.uses[start]) @ shared).T

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fxcost.planner.chain import GradientSizes
+from fxcost.planner.chain import Chain
 from fxcost.planner.costs import Costs
 from fxcost.planner.events import Events
 from fxcost.planner.occupancy import FORWARD, HELD, SIZES, StageMemory, fullest_moments, peaks
 from fxcost.planner.recomputation import Recomputation, RecomputeLevel
+from fxcost.planner.replicas import Replicas
 from fxcost.planner.schedules import SPLIT_BACKWARD
 from fxcost.records.mesh import Mesh
 
@@ -26,13 +27,18 @@ class Cluster(NamedTuple):
     """The ranks of one pipeline. A link is its latency and its seconds for a byte."""
 
     mesh: Mesh
+    regathers: bool  # as `Replicas.regathers`
     kinds: tuple[int, ...]  # of device, as the chain's costs number them
     limits: tuple[int, ...]
     action_times: tuple[float, ...]  # each rank's seconds in the runtime itself, for each action
     link: Callable[[int, int], tuple[float, float]]
-    summing: Callable[[GradientSizes], np.ndarray]  # [rank]: seconds for a byte, to sum such gradients over replicas
+    replicas: Callable[[Chain], Replicas]
     tie: Callable[[int, int], float]  # the further seconds to sum a gradient of these bytes that so many ranks hold
     resident: int  # the bytes of the batch, which every rank holds
+
+    @property
+    def shard(self) -> str:
+        return "none" if self.mesh.shard == 1 else "full" if self.regathers else "state"
 
 
 class Prices(NamedTuple):
@@ -41,7 +47,7 @@ class Prices(NamedTuple):
     costs: Costs  # [stage, case]
     rank_costs: Costs  # [rank, case], with what a rank's stages share counted once
     transfers: np.ndarray  # [cut, case]
-    replica_sum: np.ndarray  # [rank, case]
+    replica_sum: np.ndarray  # [rank, case]: as `Replicas.once_a_step`
     tie_sum: np.ndarray  # [case]
 
 
@@ -63,7 +69,9 @@ class Pricing:
         self.repeats = 1 - 1 / events.microbatches  # the share of backwards that add to earlier gradients
         pairs = zip(events.placement[:-1].tolist(), events.placement[1:].tolist(), strict=True)
         self.links = np.array([cluster.link(*pair) for pair in pairs]).reshape(-1, 2)
-        self.summing = cluster.summing(self.chain.gradients)
+        self.replicas = cluster.replicas(self.chain)
+        self.stage_replicas = self.replicas.at(events.placement[:, None])
+        self._rank_replicas = self.replicas.at(np.arange(events.ranks)[:, None])
         self.action_times = np.array(cluster.action_times)[events.placement, None]
 
     @cached_property
@@ -109,24 +117,28 @@ class Pricing:
             held @ chain.shared_costs.table[list(self.cluster.kinds)]
         )
         ties = self.ties[np.arange(len(chain.shared)), held.sum(axis=0)].sum(axis=1)
-        replicas = rank_costs.grads * self.summing[:, None]
+        replicas = self._rank_replicas.once_a_step(rank_costs)
         transfers = self.transfer(np.arange(events.stages - 1)[:, None], cuts[1:-1])
         return Prices(costs=costs, rank_costs=rank_costs, transfers=transfers, replica_sum=replicas, tie_sum=ties)
 
     def durations(self, prices: Prices, replay: np.ndarray) -> np.ndarray:
         """[stage, kind of action, case], with `replay` [stage, case] seconds of recomputation."""
-        costs = prices.costs
-        backward = costs.backward + self.repeats * costs.accumulate + replay
-        weight = np.clip(costs.weight + self.repeats * costs.late_accumulate, 0, backward)
+        costs, replicas = prices.costs, self.stage_replicas
+        adding, late = (self.repeats * replicas.accumulation(own) for own in (costs.accumulate, costs.late_accumulate))
+        forward, backward = (
+            replicas.forward(costs, costs.forward),
+            replicas.backward(costs, costs.backward + adding + replay),
+        )
+        weight = np.clip(costs.weight + late, 0, backward)
         inputs = backward - weight + self.action_times
         if self.split:  # the weight half is an action of its own
             weight = weight + self.action_times
-        return np.stack([costs.forward + self.action_times, inputs + weight, inputs, weight], axis=1)
+        return np.stack([forward + self.action_times, inputs + weight, inputs, weight], axis=1)
 
     def step_times(self, prices: Prices, replay: np.ndarray) -> np.ndarray:
         """Ranks sum their gradients as they finish, meet to share the loss, and step the optimizer."""
         ends = self.events.finishes(self.durations(prices, replay), prices.transfers)
-        optimizer = prices.rank_costs.optimizer.max(axis=0)
+        optimizer = prices.rank_costs.optimizer.max(axis=0) / self.replicas.shards
         return (ends + prices.replica_sum).max(axis=0) + prices.tie_sum + optimizer
 
     def activations(self, level: RecomputeLevel, start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -138,17 +150,25 @@ class Pricing:
             peak = np.minimum(peak, level.peak(start, stop) - level.kept[start])
         return held, np.maximum(held, peak + chain.crossing[start] + chain.unsaved[stop]) + chain.returning[stop]
 
-    def rank_peaks(self, prices: Prices, sizes: np.ndarray, scratch: np.ndarray) -> np.ndarray:
+    def rank_peaks(self, prices: Prices, sizes: np.ndarray) -> np.ndarray:
         """[rank, case] from the stages' sizes [stage, field of StageMemory, case]."""
-        costs, stages_of = prices.rank_costs, self.events.stages_of
-        twice = prices.costs.grads[stages_of].sum(axis=1) - costs.grads
-        running = peaks(self.moments, sizes[stages_of]) - twice
-        return self.cluster.resident + costs.state + np.maximum(running, costs.grads + scratch)
+        costs, replicas = prices.rank_costs, self.replicas
+        running = peaks(self.moments, sizes[self.events.stages_of]) + self.beside_stages(prices)
+        stepping = (costs.grads + costs.scratch) / replicas.shards
+        return self.cluster.resident + replicas.state(costs) + np.maximum(running, stepping)
+
+    def beside_stages(self, prices: Prices) -> np.ndarray:
+        """[rank, case]: its gathered weights, less the gradients that two of its stages have both counted."""
+        replicas, count = self.replicas, self.events.microbatches
+        counted = replicas.grads(prices.costs, count)[self.events.stages_of].sum(axis=1)
+        return replicas.gathered(prices.rank_costs) + replicas.grads(prices.rank_costs, count) - counted
 
     def estimated_peaks(self, cuts: np.ndarray, prices: Prices, level: RecomputeLevel) -> np.ndarray:
         chain, costs, start, stop = self.chain, prices.costs, cuts[:-1], cuts[1:]
         held, peak = (size + costs.copies for size in self.activations(level, start, stop))
-        grads, deferred = costs.grads, costs.deferred if self.split else np.zeros_like(held)
+        peak = peak + self.replicas.buffers(costs)
+        grads = self.replicas.grads(costs, self.events.microbatches)
+        deferred = costs.deferred if self.split else np.zeros_like(held)
         half = np.maximum(peak, deferred + chain.crossing[start] + chain.returning[start] + chain.returning[stop])
         sizes = StageMemory(
             held=held,
@@ -166,7 +186,7 @@ class Pricing:
             first_weight=np.maximum(deferred, grads),
             weight=deferred,
         )
-        return self.rank_peaks(prices, np.stack(sizes, axis=1), prices.rank_costs.scratch)
+        return self.rank_peaks(prices, np.stack(sizes, axis=1))
 
     def estimate(self, cuts: np.ndarray) -> Estimate:
         prices, rank = self.prices(cuts), self.events.placement

@@ -34,6 +34,13 @@ RUNNERS_UP_WORK = 9_000  # ops × partitions that are settled once the winner is
 Line = Iterator["float | Layout | Line"]
 
 
+class Form(NamedTuple):
+    """What a device's graph depends on."""
+
+    size: int  # of a micro-batch
+    tensor: int = 1  # how many devices share each tensor
+
+
 class BatchSharing(NamedTuple):
     """One way to share out the batch."""
 
@@ -41,17 +48,23 @@ class BatchSharing(NamedTuple):
     microbatches: int
     size: int  # of a micro-batch
 
+    @property
+    def form(self) -> Form:
+        return Form(self.size, self.cluster.mesh.tensor)
+
 
 @dataclass
 class Request:
     shapes: Sequence[BatchSharing]
-    chain: Callable[[int], Chain | None]  # for a size of micro-batch; None where the model refuses it
+    chain: Callable[[Form], Chain | None]  # None where the model refuses it
     schedule: str | None = None
     stages_per_rank: int | None = None
     split: str | Callable[[Chain], Sequence[int]] = "auto"
     recompute: str = "auto"
     runners_up: int = 3
     any_will_do: bool = False  # stop at the first layout that fits
+    within: float = np.inf  # the step time beyond which no layout is wanted
+    models: dict[Form, Recomputation | None] = field(default_factory=dict)  # which several searches may share
     progress: Callable[[float], None] = lambda done: None
 
 
@@ -79,7 +92,7 @@ def _cuts_by_rule(chain: Chain, stages: int) -> dict[str, np.ndarray]:
 class _Search:
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.models: dict[int, Recomputation | None] = {}
+        self.models = request.models
         self.best, self.spent = np.inf, 0
         self.misses: list[tuple[float, Layout | Callable[[], Layout]]] = []  # the nearest, by the share lacking
         self.cuts_by_rule = functools.cache(_cuts_by_rule)
@@ -91,10 +104,14 @@ class _Search:
         def push(bound: float, number: int, item: Layout | Line) -> None:
             heapq.heappush(queue, (_rounded(bound), number, next(tickets), item))
 
-        for shape in sorted(request.shapes, key=lambda shape: shape.size):
+        for shape in sorted(request.shapes, key=lambda shape: shape.form):
             push(0.0, next(tickets), self._shape(shape))
         found: dict[Pricing, Layout] = {}
-        while queue and len(found) <= request.runners_up and queue[0][0] <= RUNNERS_UP_WITHIN * self.best:
+        while (
+            queue
+            and len(found) <= request.runners_up
+            and queue[0][0] <= min(RUNNERS_UP_WITHIN * self.best, request.within)
+        ):
             bound, number, ticket, item = heapq.heappop(queue)
             request.progress(ticket / (ticket + len(queue) + 1))
             if isinstance(item, Layout):
@@ -115,6 +132,8 @@ class _Search:
                     push(result.score, number, result)
         if found:
             return SearchResult(sorted(found.values(), key=lambda layout: _rounded(layout.score)))
+        if np.isfinite(request.within):
+            return SearchResult()
         if request.any_will_do:
             self.misses = [miss for miss in self.misses if miss[0] <= DOUBT]
         near = [miss if isinstance(miss, Layout) else miss() for _, miss in self.misses]
@@ -124,11 +143,11 @@ class _Search:
     def _missed(self, share: float, make: Layout | Callable[[], Layout]) -> None:
         self.misses = sorted([*self.misses, (share, make)], key=lambda miss: miss[0])[:3]
 
-    def _model(self, size: int) -> Recomputation | None:
-        if size not in self.models:
-            chain = self.request.chain(size)
-            self.models[size] = Recomputation(chain) if chain is not None else None
-        return self.models[size]
+    def _model(self, form: Form) -> Recomputation | None:
+        if form not in self.models:
+            chain = self.request.chain(form)
+            self.models[form] = Recomputation(chain) if chain is not None else None
+        return self.models[form]
 
     def _variants(self, shape: BatchSharing) -> Iterator[tuple[str, int]]:
         request, ranks = self.request, len(shape.cluster.kinds)
@@ -144,16 +163,21 @@ class _Search:
                 yield name, count
 
     def _shape(self, shape: BatchSharing) -> Line:
-        """Tracing a size is the dearest move, so other sizes bound it first.
+        """Tracing a form is the dearest move, so the forms that are known bound it first.
 
         A micro-batch takes no less time than a smaller one, and no less for each sample than a larger one.
         """
-        if self.models and shape.size not in self.models:
-            self._model(max(each.size for each in self.request.shapes))
+        form = shape.form
         known = -1
-        while shape.size not in self.models and known < len(self.models):
+        while known < len(self.models):
             known = len(self.models)
-            if models := {size: model for size, model in self.models.items() if model}:
+            yield self._arithmetic(shape)
+        if form not in self.models and self._sizes(form.tensor):
+            self._model(max(each.form for each in self.request.shapes if each.form.tensor == form.tensor))
+        known = -1
+        while form not in self.models and known < len(self.models):
+            known = len(self.models)
+            if models := self._sizes(form.tensor):
                 scaled = [each.chain.totals.table * min(shape.size / size, 1) for size, each in models.items()]
                 totals = Costs(np.max(scaled, axis=0))
                 near = min(models, key=lambda size: abs(np.log(size / shape.size)))
@@ -164,12 +188,25 @@ class _Search:
                 if overflow > 0 and near < shape.size:
                     return
                 yield floor
-        if np.isfinite(self.best) and shape.size not in self.models:
+        if np.isfinite(self.best) and form not in self.models:
             return  # not worth a trace for the sake of a runner-up
-        if model := self._model(shape.size):
+        if model := self._model(form):
             for name, count in self._variants(shape):
                 if 3 * len(shape.cluster.kinds) * count * shape.microbatches <= MAX_ACTIONS:
                     yield self._variant(model, shape, name, count)
+
+    def _sizes(self, tensor: int) -> dict[int, Recomputation]:
+        return {form.size: model for form, model in self.models.items() if model and form.tensor == tensor}
+
+    def _arithmetic(self, shape: BatchSharing) -> float:
+        """The step, if its work were shared out evenly and at no cost."""
+        size, tensor = shape.form
+        each = (
+            model.chain.totals.time.min() * min(size / form.size, 1) * form.tensor / tensor
+            for form, model in self.models.items()
+            if model and form.tensor <= tensor
+        )
+        return float(max(each, default=0.0) * shape.microbatches / len(shape.cluster.kinds))
 
     def _floor(
         self, totals: Costs, model: Recomputation, scale: float, shape: BatchSharing, name: str, count: int

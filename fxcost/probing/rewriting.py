@@ -74,7 +74,7 @@ def rewritten(
 ) -> fx.GraphModule:
     """A new graph for `source`, whose tape this is. Each key of `replacements` gives way to its steps, if any.
 
-    It keeps what others wrote on the nodes, and `ShapeProp` will record it anew.
+    It keeps what others wrote on it and on its nodes, and `ShapeProp` will record it anew.
     """
     pairs = [(dataclasses.replace(new), step) for step in tape.steps for new in replacements.get(step, (step,))]
     regions = regions and {new: regions[step] for new, step in pairs}
@@ -82,6 +82,7 @@ def rewritten(
     graph_module = whole_graph(changed, regions, annotations.foreign_keys(source))
     recipe = annotations.peek(source, "recipe")
     annotations.start(graph_module, {"example": changed, "recipe": recipe})
+    graph_module.meta = source.meta | graph_module.meta
     follow_replacements(graph_module)
     return graph_module
 

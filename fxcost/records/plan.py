@@ -69,6 +69,8 @@ class RankRecord:
     optimizer_time: float
     order: tuple[int, ...]  # 4 × (which of this rank's stages) + (which of ACTION_KINDS)
     waits: tuple[int, ...]  # idle nanoseconds before each action
+    communication: float = 0.0  # the seconds of a step that it waits for collectives, `reduce_time` among them
+    gathered: int = 0  # about the bytes of whole weights and gradients that it holds beside its shards
 
     def __post_init__(self) -> None:
         if len(self.order) != len(self.waits) or min(self.waits, default=0) < 0 or self.limit <= 0:
@@ -88,6 +90,11 @@ class Alternative:
     peak: int  # on the fullest rank
     fits: bool
     stage_times: tuple[float, ...]
+    tensor_parallel: int = 1
+    shard: str = "none"
+    shard_group: int = 1
+    family: str = ""  # of which it is the best, in the search of a whole cluster
+    why: str = ""  # it lost
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,6 +167,8 @@ class PlanRecord:
     tensor_parallel: int = 1
     split_weights: tuple[SplitWeight, ...] = ()
     summed_weights: tuple[str, ...] = ()  # whole on each device of a tensor group, with a part of the gradient
+    whole_layers: tuple[str, ...] = ()  # why tensor parallelism leaves each kind of layer whole
+    families: tuple[Alternative, ...] = ()
 
     def __post_init__(self) -> None:
         if self.shard not in SHARDINGS or self.data_parallel % self.mesh.shard:

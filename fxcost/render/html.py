@@ -129,5 +129,5 @@ def _plan(plan: PlanRecord) -> dict[str, Any]:
             }
             for other in plan.baselines
         ],
-        "tables": [table._asdict() for table in (tables.stage_table(plan), tables.alternatives_table(plan))],
+        "tables": [table._asdict() for table in tables.tables(plan)],
     }

@@ -84,15 +84,30 @@ def _headroom_facts(device: DeviceSummary) -> list[tuple[str, str, str]]:
 def _plan_facts(plan: PlanRecord) -> list[tuple[str, str, str]]:
     fullest = max(plan.ranks, key=lambda rank: rank.memory.peak / rank.limit)
     replicas = f", {plan.data_parallel} replicas" if plan.data_parallel > 1 else ""
+    waiting = max(rank.communication for rank in plan.ranks)
+    exposed = "Collectives", format_seconds(waiting), f"{waiting / plan.step_time:.1%} of the step is not hidden"
     return [
+        *([_mesh_fact(plan)] if plan.mesh.world_size > len(plan.ranks) else []),
         ("Schedule", plan.schedule, f"{plan.microbatches} micro-batches of {plan.microbatch_size}{replicas}"),
         ("Step time", format_seconds(plan.step_time), f"{plan.measured_share:.0%} measured"),
         *_error_facts(plan.report),
         ("Bubble", f"{plan.bubble:.1%}", "of a rank's time is idle"),
+        *([exposed] if waiting else []),
         ("MFU", f"{plan.mfu:.1%}", f"{plan.throughput:,.1f} samples/s"),
         ("Peak memory", format_bytes(fullest.memory.peak), _fit(fullest.memory.peak, fullest.limit)),
         *(_headroom_facts(fullest.device) if fullest.limit == fullest.device.memory else ()),
     ]
+
+
+def _mesh_fact(plan: PlanRecord) -> tuple[str, str, str]:
+    sharding = f", {_sharding(plan)} sharding" if plan.shard != "none" else ""
+    degrees = f"pipeline {len(plan.ranks)} × data {plan.data_parallel} × tensor {plan.tensor_parallel}"
+    return "Mesh", f"{plan.mesh.world_size:,} devices", degrees + sharding
+
+
+def _sharding(plan: PlanRecord | Alternative) -> str:
+    """With the size of a group, where there are several."""
+    return f"{plan.shard}/{plan.shard_group}" if 1 < plan.shard_group < plan.data_parallel else plan.shard
 
 
 def _quantity(count: int, unit: str) -> str:
@@ -106,7 +121,13 @@ def _fit(peak: int, limit: int) -> str:
 
 def tables(record: Record, depth: int | None = None, top: int = 5) -> list[Table]:
     if isinstance(record, PlanRecord):
-        found = [stage_table(record), rank_table(record), alternatives_table(record)]
+        found = [
+            stage_table(record),
+            rank_table(record),
+            alternatives_table(record),
+            family_table(record),
+            whole_table(record),
+        ]
         found += [module_table(record.report, depth)] if depth else []
     else:
         found = [module_table(record, depth), op_table(record, top), peak_table(record)]
@@ -233,17 +254,40 @@ def stage_table(plan: PlanRecord) -> Table:
 
 
 def rank_table(plan: PlanRecord) -> Table:
-    """Only for ranks that hold several stages: otherwise the table of stages has their peaks."""
+    """Left empty for a plain pipeline, whose table of stages has the peaks."""
+    sizes = [
+        {
+            "Weights": rank.memory.params,
+            "Grads + state": rank.memory.grads + rank.memory.optimizer,
+            **({"Gathered": rank.gathered} if plan.shard != "none" else {}),
+            "In flight": rank.memory.saved,
+            "Peak": rank.memory.peak,
+            "Limit": rank.limit,
+        }
+        for rank in plan.ranks
+    ]
+    plain = len(plan.stages) == len(plan.ranks) and plan.shard == "none" and plan.tensor_parallel == 1
+    body = [] if plain else [(str(index), *map(format_bytes, own.values())) for index, own in enumerate(sizes)]
+    return Table("Ranks", ("Rank", *sizes[0]), body, ())
+
+
+def family_table(plan: PlanRecord) -> Table:
     body = [
         (
-            str(index),
-            *map(format_bytes, (rank.memory.params, rank.memory.grads + rank.memory.optimizer, rank.memory.saved)),
-            *map(format_bytes, (rank.memory.peak, rank.limit)),
+            best.family,
+            f"{best.ranks}×{best.data_parallel}×{best.tensor_parallel}",
+            _sharding(best),
+            format_seconds(best.step_time) if best.fits else "too large",
+            best.why or "chosen",
         )
-        for index, rank in enumerate(plan.ranks)
+        for best in plan.families
     ]
-    columns = ("Rank", "Weights", "Grads + state", "In flight", "Peak", "Limit")
-    return Table("Ranks", columns, body if len(plan.stages) > len(plan.ranks) else [], ())
+    title = "The best of each family (pipeline × data × tensor)"
+    return Table(title, ("Family", "Mesh", "Shard", "Step", "Lost by"), body, (0, 2, 4))
+
+
+def whole_table(plan: PlanRecord) -> Table:
+    return Table("Not split by tensor parallelism", ("Layer",), [(note,) for note in plan.whole_layers], (0,))
 
 
 def alternative_name(other: Alternative) -> str:
@@ -255,7 +299,7 @@ def alternatives_table(plan: PlanRecord) -> Table:
         (
             alternative_name(other),
             other.schedule,
-            f"{other.ranks}×{other.data_parallel}",
+            f"{other.ranks}×{other.data_parallel}" + (f" {_sharding(other)}" if other.shard != "none" else ""),
             str(other.microbatches),
             format_seconds(other.step_time),
             f"{other.step_time / plan.step_time:.2f}×",

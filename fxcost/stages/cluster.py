@@ -1,58 +1,90 @@
 """The devices of a mesh and the links between them, as the planner's plain numbers."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-from fxcost.hardware.collectives import collective_time
+from fxcost.hardware.collectives import Collective, collective_time
 from fxcost.hardware.device import Device, factors_of
 from fxcost.hardware.links import link_between
-from fxcost.planner.chain import GradientSizes
+from fxcost.planner.chain import Chain, Unit
 from fxcost.planner.pricing import Cluster
-from fxcost.records.mesh import Coordinates, Mesh
+from fxcost.planner.replicas import Rates, Replicas
+from fxcost.records.mesh import Axis, Coordinates, Mesh
+
+# The share of a collective's time that the arithmetic beside it loses. A CPU's collectives run on the same cores.
+CONTENTION = {"cuda": 0.15, "cpu": 1.0}
+_COPY_EFFICIENCY = 0.7  # of the memory's bandwidth, in the strided copies into and out of a collective's buffer
 
 
-def cluster_of(devices: Sequence[Device], replicas: int, resident: int, memory_limit: int | None) -> Cluster:
-    """`devices` has one entry for each rank of a pipeline. Kinds are numbered as they first appear."""
+def cluster_of(
+    devices: Sequence[Device],
+    resident: int,
+    memory_limit: int | None,
+    mesh: Mesh | None = None,
+    regathers: bool = False,
+) -> Cluster:
+    """`devices` has one entry for each rank of a pipeline, which is the whole mesh unless one is given.
+
+    Kinds of device are numbered as they first appear.
+    """
     kinds = list(dict.fromkeys(devices))
-    mesh = Mesh(pipeline=len(devices), replicate=replicas, per_machine=devices[0].per_machine)
+    grid = mesh or Mesh(pipeline=len(devices), per_machine=devices[0].per_machine)
 
     @functools.cache
     def link(source: int, destination: int) -> tuple[float, float]:
-        sender, receiver = (mesh.process(Coordinates(pipeline=rank)) for rank in (source, destination))
-        found = link_between(devices[source], devices[destination], sender, receiver, transfers=replicas)
+        sender, receiver = (grid.process(Coordinates(pipeline=rank)) for rank in (source, destination))
+        transfers = grid.data_parallel * grid.tensor
+        found = link_between(devices[source], devices[destination], sender, receiver, transfers=transfers)
         return found.latency, 1 / found.bandwidth
 
-    @functools.cache
-    def summing(gradients: GradientSizes) -> np.ndarray:
-        """The runtime makes one all-reduce for each gradient."""
-        if replicas == 1 or not gradients:
+    def rate(collective: Collective, axis: Axis, sizes: Sequence[float]) -> np.ndarray:
+        """[rank]: the seconds for a byte, where each of `sizes` is one call."""
+        if getattr(grid, axis) == 1 or not sum(sizes):
             return np.zeros(len(devices))
-        sizes, counts = np.array(gradients, float).T
+        distinct, counts = np.array(list(Counter(sizes).items()), float).T
         seconds = [
-            collective_time("all-reduce", sizes, device, mesh.holders([rank])) @ counts
+            collective_time(collective, distinct, device, grid.group(Coordinates(pipeline=rank), axis)) @ counts
             for rank, device in enumerate(devices)
         ]
-        return np.array(seconds) / max(sizes @ counts, 1)
+        return np.array(seconds) / sum(sizes)
+
+    @functools.cache
+    def replicas(chain: Chain) -> Replicas:
+        """Plain replicas make one all-reduce for each gradient, and shards one collective for each unit."""
+        weights, grads = ([unit[at] for unit in chain.units if unit[at]] for at in range(2))
+        summed = chain.gradients if grid.shard == 1 else [size / grid.shard for size in grads]
+        rates = Rates(
+            gather=rate("all-gather", "shard", weights),
+            scatter=rate("reduce-scatter", "shard", grads),
+            summing=rate("all-reduce", "replicate", summed) / grid.shard,
+            copying=np.array([1 / (_COPY_EFFICIENCY * device.bandwidth) for device in devices]),
+            contention=np.array([CONTENTION[device.kind] for device in devices]),
+        )
+        return Replicas(rates, max(chain.units[1:], default=Unit(0, 0)), grid.shard, regathers and grid.shard > 1)
 
     @functools.cache
     def tie(nbytes: int, holders: int) -> float:
         """The holders are taken to be spread evenly from the first rank to the last, and the slowest sets the pace."""
         ranks = np.linspace(0, len(devices) - 1, holders).round().astype(int).tolist()
+        groups = [grid.group(Coordinates(pipeline=rank), "replicate") for rank in ranks]
+        size, alone = nbytes / grid.shard, grid.shard * grid.tensor == 1
         return max(
-            collective_time("all-reduce", float(nbytes), device, mesh.holders(ranks), alone=True)
-            - collective_time("all-reduce", float(nbytes), device, mesh.holders([0]))
+            collective_time("all-reduce", size, device, [each for group in groups for each in group], alone=alone)
+            - collective_time("all-reduce", size, device, groups[0])
             for device in {devices[rank] for rank in ranks}
         )
 
     return Cluster(
-        mesh=mesh,
+        mesh=grid,
+        regathers=regathers and grid.shard > 1,
         kinds=tuple(map(kinds.index, devices)),
         limits=tuple(memory_limit or device.memory_budget for device in devices),
         action_times=tuple(factors_of(device)["action"] for device in devices),
         link=link,
-        summing=summing,
+        replicas=replicas,
         tie=tie,
         resident=resident,
     )

@@ -1,7 +1,7 @@
 """From a tape and the times of its steps to the planner's chain of numbers."""
 
 import functools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,15 +16,16 @@ from fxcost.errors import UsageError
 from fxcost.hardware.device import Device
 from fxcost.ir.specs import OpCall, TensorSpec
 from fxcost.ir.tape import Step, Storage, Tape
-from fxcost.planner.chain import Chain, Shared
+from fxcost.planner.chain import Chain, RankState, Shared
 from fxcost.planner.costs import Costs
-from fxcost.records.report import Timing
+from fxcost.records.report import Memory, Timing
 from fxcost.stages.dataflow import Dataflow
 from fxcost.stages.deferral import deferrable
 from fxcost.stages.homes import StateHomes
 from fxcost.stages.memory import StageSimulator, activations_of
 from fxcost.stages.modules import replayable
 from fxcost.stages.outline import Outline
+from fxcost.stages.sharded_memory import UnitsOfWeights, shard_of
 
 _TENSORS_A_SAMPLE = 72  # an optimizer is timed on so many, so that one tensor bears its share of a common launch
 
@@ -55,7 +56,8 @@ class CostedOps:
         self._deferred = {s: pair for s in flow.ops if (pair := deferrable(s)) and s.outputs[0] in flow.last_grad}
         by_step = self._step_costs(times)
         self.outline = Outline(flow, by_step.time[0, [step.index for step in flow.ops]])
-        self.chain = self._chain(by_step, StageSimulator(flow, self._deferred, whole, optimizer))
+        self._units = UnitsOfWeights(self.homes, self.outline.blocks, optimizer)
+        self.chain = self._chain(by_step, StageSimulator(flow, self._deferred, whole, optimizer, self._units))
 
     @property
     def input_bytes(self) -> int:
@@ -69,10 +71,33 @@ class CostedOps:
         """The optimizer's step over these parameters."""
         return optimizer_cost(self.optimizer, specs, self.tape.backend.kind)
 
+    def memory(self, ranges: Sequence[tuple[int, int]], shards: int) -> Memory:
+        """What a rank with these ranges of ops holds from step to step, and its summed gradients."""
+        return self._held(ranges, shards)[0]
+
+    def _held(self, ranges: Sequence[tuple[int, int]], shards: int) -> tuple[Memory, OptimizerCost]:
+        held = self.homes.held(ranges)
+        weights = [value for value in held if value.storage.kind == "param"]
+        trained = [value.spec for value in weights if self.homes.is_trained(value)]
+        params = sum(value.storage.nbytes for value in weights)
+        if shards > 1:  # the shards are the master weights, if there are any
+            trained = [shard_of(as_stepped(self.optimizer, spec), shards) for spec in trained]
+            frozen = [shard_of(value.spec, shards) for value in weights if not self.homes.is_trained(value)]
+            params = sum(spec.nbytes for spec in (*trained, *frozen))
+        update = self.update(trained)
+        buffers = sum(value.storage.nbytes for value in held if value.storage.kind != "param")
+        grads = sum(as_stepped(self.optimizer, spec).nbytes for spec in trained)
+        return Memory(params, buffers, grads, sum(update.state)), update
+
+    def _rank_state(self, ranges: Sequence[tuple[int, int]], shards: int) -> RankState:
+        memory, update = self._held(ranges, shards)
+        return RankState(memory.params + memory.buffers + memory.optimizer, memory.grads, update.temporary)
+
     def _step_costs(self, times: Sequence[DeviceTimes]) -> Costs:
         """[kind of device, step]."""
         forward, backward, replay = np.array([_seconds(each, times[0]) for each in times]).transpose(2, 0, 1)
         costs = Costs.zeros(*forward.shape, forward=forward, backward=backward + replay, replay=replay)
+        costs.communication = np.where([each.bound == "link" for each in times[0].timings], costs.time, 0.0)
         counted: set[Storage] = set()
         for step, (source, _) in self._deferred.items():
             costs.weight[:, step.index] = backward[:, step.index] * (0.5 if source.requires_grad else 1.0)
@@ -95,7 +120,8 @@ class CostedOps:
         chain = Chain(
             costs=costs,
             shared=[Shared(users, total) for users, total in groups.items() if users and total.table.any()],
-            gradients=tuple(Counter(spec.nbytes for spec in self.homes.trained([(0, len(flow.ops))])).items()),
+            gradients=[as_stepped(self.optimizer, spec).nbytes for spec in self.homes.trained([(0, len(flow.ops))])],
+            units=self._units.sizes(),
             activations=activations,
             working=np.zeros(len(flow.ops)),
             crossing=crossing,
@@ -108,7 +134,7 @@ class CostedOps:
             blocks=self.outline.block_starts,
             layers=self.outline.layers,
             measure=functools.cache(simulator.measure),
-            optimizer_peak=lambda ranges: self.update(self.homes.trained(ranges)).temporary,
+            rank_state=self._rank_state,
         )
         chain.working = np.maximum(simulator.working() - chain.kept[1:], 0)
         return chain
@@ -125,12 +151,16 @@ class CostedOps:
         state_costs = functools.cache(self._state_costs)
         for value, users in self.homes.users.items():
             storage, trained = value.storage, self.homes.is_trained(value)
-            groups[users] += state_costs(value.spec, storage.nbytes, storage.kind, trained, value in late)
+            outer = self._units.block_of(value) is None
+            groups[users] += state_costs(value.spec, storage.nbytes, storage.kind, trained, value in late, outer)
         return groups
 
-    def _state_costs(self, spec: TensorSpec, nbytes: int, kind: str, trained: bool, late: bool) -> Costs:
+    def _state_costs(self, spec: TensorSpec, nbytes: int, kind: str, trained: bool, late: bool, outer: bool) -> Costs:
         """[kind of device], for one parameter or buffer."""
-        costs = Costs.zeros(len(self.devices), params=spec.numel if kind == "param" else 0, state=nbytes)
+        if kind != "param":
+            return Costs.zeros(len(self.devices), state=nbytes, buffers=nbytes)
+        costs = Costs.zeros(len(self.devices), params=spec.numel, state=nbytes, weights=nbytes)
+        costs.outer_weights = nbytes if outer else 0
         if not trained:
             return costs
         one, sample = self.update([spec]), self.update([spec] * _TENSORS_A_SAMPLE)
@@ -138,6 +168,7 @@ class CostedOps:
         add = OpCall(torch.ops.aten.add_.Tensor, (summed, spec), (), (summed,))
         costs.state += sum(one.state)
         costs.grads, costs.scratch = summed.nbytes, sample.temporary / _TENSORS_A_SAMPLE
+        costs.outer_grads, costs.rounded = summed.nbytes if outer else 0, nbytes if summed != spec else 0
         for at, device in enumerate(self.devices):
             if one.kernels:
                 costs.optimizer[at] = optimizer_time(sample.traffic, sample.kernels, device) / _TENSORS_A_SAMPLE

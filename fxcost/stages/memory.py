@@ -7,11 +7,12 @@ import numpy as np
 
 from fxcost.costs.memory.optimizers import Optimizer
 from fxcost.ir.tape import Step, Storage, Value
-from fxcost.planner.chain import Activation, Regions
+from fxcost.planner.chain import Activation, Regions, Running
 from fxcost.planner.occupancy import StageMemory
 from fxcost.stages.dataflow import Dataflow, StageContents
 from fxcost.stages.liveness import StageLiveness, relayed_bytes
 from fxcost.stages.modules import regions_of
+from fxcost.stages.sharded_memory import UnitsOfWeights, when_sharded
 
 Deferred = Mapping[Step, tuple[Value, Value]]  # the input and the weight of each step whose weight gradient can wait
 
@@ -19,7 +20,10 @@ Deferred = Mapping[Step, tuple[Value, Value]]  # the input and the weight of eac
 class StageSimulator:
     """With `whole`, the one stage is the entire graph, which runs every step and owns none of its inputs."""
 
-    def __init__(self, flow: Dataflow, deferred: Deferred, whole: bool, optimizer: Optimizer | None) -> None:
+    def __init__(
+        self, flow: Dataflow, deferred: Deferred, whole: bool, optimizer: Optimizer | None, units: UnitsOfWeights
+    ) -> None:
+        self._units = units
         self._flow, self._deferred, self._whole, self._optimizer = flow, deferred, whole, optimizer
         self._measured: dict[Hashable, StageMemory] = {}
 
@@ -28,12 +32,12 @@ class StageSimulator:
         working = self._simulate(self._contents(0, len(self._flow.ops)), (), {}).working
         return np.array([working[step] for step in self._flow.ops])
 
-    def measure(self, start: int, stop: int, regions: Regions, split: bool, local: bool) -> StageMemory:
+    def measure(self, start: int, stop: int, running: Running) -> StageMemory:
         """As `Chain.measure`. Stages at the same place in equal blocks have the same memory, and are simulated once."""
-        relative = tuple((first - start, last - start) for first, last in regions)
-        key = self._flow.form(start, stop), relative, split, local
+        relative = tuple((first - start, last - start) for first, last in running.regions)
+        key = self._flow.form(start, stop), running._replace(regions=relative)
         if key not in self._measured:
-            self._measured[key] = self._measure(self._contents(start, stop), regions, split, local)
+            self._measured[key] = self._measure(self._contents(start, stop), running)
         return self._measured[key]
 
     def _contents(self, start: int, stop: int) -> StageContents:
@@ -57,7 +61,8 @@ class StageSimulator:
             packed=[v for v in sent if v.producer in steps and not v.spec.dense and v not in flow.results],
         )
 
-    def _measure(self, contents: StageContents, regions: Regions, split: bool, local: bool) -> StageMemory:
+    def _measure(self, contents: StageContents, running: Running) -> StageMemory:
+        regions, split, local = running.regions, running.split, running.local
         deferred = {step: self._deferred[step] for step in contents.steps if split and step in self._deferred}
         whole = self._simulate(contents, regions, {})
         half = self._simulate(contents, regions, deferred) if deferred else whole
@@ -70,7 +75,7 @@ class StageSimulator:
         if local:  # the stage before holds the very same tensors
             extra, arriving = extra - arriving, 0
         backward = extra + relayed_bytes(received, seeds)
-        return StageMemory(
+        plain = StageMemory(
             held=whole.held + extra,
             deferred=waiting,
             received=arriving,
@@ -86,6 +91,7 @@ class StageSimulator:
             first_weight=weight_peaks.first,
             weight=weight_peaks.later,
         )
+        return plain if running.shards == 1 else when_sharded(plain, whole, self._units, running)
 
 
 def activations_of(flow: Dataflow) -> tuple[list[Activation], set[Storage]]:

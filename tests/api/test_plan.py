@@ -128,7 +128,9 @@ def test_replicas_share_the_batch_and_pay_for_the_sum():
     alone = plan(model, x[:4], ranks=2, microbatches=4, schedule="1f1b", split="blocks")
     both = plan(model, x, ranks=2, microbatches=4, schedule="1f1b", split="blocks", data_parallel=2)
     assert both.stages == alone.stages
-    assert 4 * both.stages[0].params / 450e9 < both.step_time - alone.step_time < 4 * both.stages[0].params / 100e9
+    # Only the sum for the first layers cannot hide behind the last backward.
+    last, whole = (4 * sum(each.numel() for each in part.parameters()) for part in (model[0], model))
+    assert last / 450e9 < both.step_time - alone.step_time < whole / 2 / 100e9
 
 
 def test_a_tied_weight_is_held_once_by_each_rank_that_reads_it():

@@ -1,0 +1,78 @@
+"""What a layout's step is spent on besides arithmetic, and which of those causes costs the most."""
+
+import numpy as np
+
+from fxcost.planner.fitting import Layout
+from fxcost.planner.schedules import B, F
+from fxcost.records.units import format_bytes, format_seconds
+from fxcost.stages.costing import CostedOps
+
+_NEGLIGIBLE = 0.05  # of a step
+
+
+def bubble_of(layout: Layout) -> float:
+    pricing = layout.pricing
+    updates = layout.prices.rank_costs.optimizer.sum() / pricing.replicas.shards
+    busy = pricing.events.microbatches * layout.durations[:, [F, B]].sum() + updates
+    return max(1 - float(busy) / pricing.events.ranks / max(layout.step_time, 1e-9), 0.0)
+
+
+def communication_of(layout: Layout) -> np.ndarray:
+    """[rank]: the seconds of a step that it waits for collectives."""
+    return _inside_actions(layout) + layout.prices.replica_sum[:, 0] + layout.prices.tie_sum[0]
+
+
+def _inside_actions(layout: Layout) -> np.ndarray:
+    pricing, costs, replicas = layout.pricing, layout.prices.costs, layout.pricing.stage_replicas
+    backward = costs.backward + layout.replay
+    sharding = replicas.forward(costs, costs.forward) + replicas.backward(costs, backward) - costs.forward - backward
+    return pricing.events.microbatches * (sharding + costs.communication)[pricing.events.stages_of, 0].sum(axis=1)
+
+
+def _shares(layout: Layout, costed: CostedOps) -> dict[str, float]:
+    """Each cause's share of the step, found by taking it away."""
+    pricing, prices, step_time, events = layout.pricing, layout.prices, layout.step_time or 1.0, layout.pricing.events
+    free = prices._replace(
+        transfers=0 * prices.transfers, replica_sum=0 * prices.replica_sum, tie_sum=0 * prices.tie_sum
+    )
+    between = 1 - float(pricing.step_times(free, layout.replay)[0]) / step_time
+    times, bubble = costed.chain.costs.time[0], bubble_of(layout)
+    excess = float(times.max() - times.sum() / events.stages)
+    op = min(excess * events.microbatches / step_time, bubble) if events.stages > 1 else 0.0
+    return {
+        "op": op,
+        "memory": 1 - float(pricing.step_times(prices, 0 * layout.replay)[0]) / step_time,
+        "link": between + float(_inside_actions(layout).mean()) / step_time,
+        "bubble": bubble - max(op, 0) - between,
+    }
+
+
+def limit_of(layout: Layout, costed: CostedOps) -> tuple[str, str]:
+    """The cause that costs the largest share of the step, and the same as a sentence or two."""
+    shares = _shares(layout, costed) | {"compute": _NEGLIGIBLE}
+    pricing, times, bubble = layout.pricing, costed.chain.costs.time[0], bubble_of(layout)
+    step, limits = costed.flow.ops[int(times.argmax())], pricing.cluster.limits
+    fullest = int(np.argmax(np.divide(layout.peaks, limits)))
+    sentences = {
+        "op": f"One op, {step.op} in {step.module or 'the model'}, takes {format_seconds(times.max())}, above a "
+        f"stage's fair share of {format_seconds(times.sum() / pricing.events.stages)}. More stages would not help; "
+        "splitting that op would.",
+        "memory": f"Recomputation costs {shares['memory']:.0%} of the step. Rank {fullest} is the fullest, at "
+        f"{format_bytes(layout.peaks[fullest])} of {format_bytes(limits[fullest])}.",
+        "link": f"Transfers and collectives cost {shares['link']:.0%} of the step.",
+        "bubble": f"Ranks idle for {bubble:.0%} of the step, as the pipeline fills and drains or waits for its slowest "
+        "stage. More micro-batches, or fewer ranks, would shrink that.",
+        "compute": f"Ranks compute for {1 - bubble:.0%} of the step, so on this mesh only faster kernels would help.",
+    }
+    cause = max(shares, key=shares.__getitem__)
+    return cause, sentences[cause]
+
+
+def why_it_lost(layout: Layout, costed: CostedOps) -> str:
+    """In a few words."""
+    if layout.shortfall > 0:
+        return f"{format_bytes(layout.shortfall)} short"
+    shares = _shares(layout, costed)
+    names = {"op": "one long op", "memory": "recomputation", "link": "communication", "bubble": "bubble"}
+    causes = sorted((cause for cause in shares if shares[cause] >= 0.005), key=shares.__getitem__, reverse=True)
+    return ", ".join(f"{names[cause]} {shares[cause]:.0%}" for cause in causes[:2]) or "smaller, slower kernels"

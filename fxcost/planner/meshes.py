@@ -1,0 +1,114 @@
+"""The meshes that a search may choose from, given the degrees that the user has pinned."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fxcost.errors import UsageError
+from fxcost.planner.choices import is_auto, one_of
+from fxcost.records.limits import MAX_RANKS, whole_number
+from fxcost.records.mesh import Mesh
+from fxcost.records.plan import SHARDINGS
+
+MAX_DEVICES = 64 * MAX_RANKS
+FAMILIES = ("replicas alone", "tensor-parallel", "pipeline")
+
+
+class Arrangement(NamedTuple):
+    mesh: Mesh
+    shard: str  # one of SHARDINGS
+
+
+def family_of(mesh: Mesh) -> str:
+    return FAMILIES[2 if mesh.pipeline > 1 else 1 if mesh.tensor > 1 else 0]
+
+
+class Degrees(NamedTuple):
+    """None leaves a degree to the search. Where `devices` is None, it is the product of the others."""
+
+    devices: int | None
+    ranks: int | None
+    data_parallel: int | None
+    tensor_parallel: int | None
+    shard: str | None
+    shard_group: int | None
+    whole_cluster: bool = False
+
+    @classmethod
+    def checked(
+        cls,
+        ranks: Any,
+        data_parallel: Any = "auto",
+        tensor_parallel: Any = "auto",
+        shard: Any = None,
+        shard_group: Any = "auto",
+        *,
+        devices: int | None = None,
+        whole_cluster: bool = False,
+    ) -> "Degrees":
+        """Only for a `whole_cluster` are tensors split, or weights sharded, without being asked for."""
+
+        def count(name: str, value: Any, most: int) -> int | None:
+            return None if value is None or is_auto(value) else whole_number(name, value, most)
+
+        depth, replicas = count("ranks", ranks, MAX_RANKS), count("data_parallel", data_parallel, MAX_DEVICES)
+        tensor = count("tensor_parallel", tensor_parallel, MAX_RANKS) or (None if whole_cluster else 1)
+        group = count("shard_group", shard_group, MAX_DEVICES)
+        if shard is None:
+            shard = "auto" if whole_cluster or (group or 1) > 1 else "none"
+        kind = one_of("shard", shard, (*SHARDINGS, "auto"))
+        if devices is None and depth is None:
+            raise UsageError("Give `ranks`, the depth of one pipeline, or a whole cluster, as in cluster='8xh100'.")
+        if kind == "none" and (group or 1) > 1:
+            raise UsageError(f"shard_group is {group}, and shard is 'none'. Give shard='state', 'full' or 'auto'.")
+        replicas = replicas or (1 if devices is None else None)
+        if group and replicas and replicas % group:
+            sizes = ", ".join(map(str, divisors(replicas)))
+            raise UsageError(f"A shard_group of {group} does not divide {replicas} replicas. Choose from {sizes}.")
+        return cls(devices, depth, replicas, tensor, None if kind == "auto" else kind, group, whole_cluster)
+
+    def arrangements(self, per_machine: int) -> list[Arrangement]:
+        """The simplest first, which is how ties are settled."""
+        found = [
+            Arrangement(Mesh(ranks, replicas // group, group, tensor, per_machine), kind)
+            for ranks, replicas, tensor in self._factors(per_machine)
+            for kind, group in self._shardings(replicas, tensor, per_machine)
+        ]
+        if self.shard in SHARDINGS[1:]:
+            found = [each for each in found if each.shard == self.shard] or found
+        if not found:
+            pinned = [f"{name}={getattr(self, name)}" for name in _COUNTS if (getattr(self, name) or 1) > 1]
+            raise UsageError(
+                f"{self.devices} devices cannot be laid out with {', '.join(pinned) or 'every degree pinned to 1'}. "
+                "Give degrees whose product is their number, or leave one of them to the search."
+            )
+        return found
+
+    def _factors(self, per_machine: int) -> Iterator[tuple[int, int, int]]:
+        """Each (ranks, replicas, tensor degree). A tensor group leaves its machine only on request."""
+        devices = self.devices or (self.ranks or 1) * (self.data_parallel or 1) * (self.tensor_parallel or 1)
+        for ranks in divisors(devices):
+            for tensor in divisors(devices // ranks):
+                replicas = devices // ranks // tensor
+                allowed = tensor == self.tensor_parallel or (not self.tensor_parallel and per_machine % tensor == 0)
+                pinned = self.ranks in (None, ranks) and self.data_parallel in (None, replicas)
+                if allowed and pinned and ranks <= MAX_RANKS:
+                    yield ranks, replicas, tensor
+
+    def _shardings(self, replicas: int, tensor: int, per_machine: int) -> Iterator[tuple[str, int]]:
+        """A group that is smaller than all replicas can gain only by keeping to fewer machines, so it fills them."""
+        if (self.shard in (None, "none") or replicas == 1) and self.shard_group in (None, 1):
+            yield "none", 1
+        for kind in SHARDINGS[1:] if self.shard is None else (self.shard,) if self.shard != "none" else ():
+            for group in reversed(divisors(replicas)[1:]):
+                natural = group == replicas or group * tensor % per_machine == 0
+                if group == self.shard_group or (natural and self.shard_group is None):
+                    yield kind, group
+        if self.shard in SHARDINGS[1:] and self.shard_group == 1 and replicas > 1:
+            yield "none", 1
+
+
+_COUNTS = ("ranks", "data_parallel", "tensor_parallel", "shard_group")
+
+
+def divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]
