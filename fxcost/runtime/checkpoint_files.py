@@ -7,7 +7,7 @@ import re
 import uuid
 import warnings
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch.distributed.checkpoint as dcp
 
 from fxcost.errors import FormatError
 from fxcost.runtime.agreement import together
+from fxcost.runtime.pieces import Box
 
 _INDEX = ".metadata"
 _OUR_DATA = r"__[0-9a-f]{8}_\d+_\d+\.distcp"  # a stamp for each save, the rank, and torch's own count
@@ -62,27 +63,45 @@ def read_index(folder: Path) -> dcp.Metadata:
         raise FormatError(f"{folder} is no whole checkpoint ({error}). Give the folder that was saved to.") from error
 
 
-def checked_tensors(folder: Path, index: dcp.Metadata, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
-    """One at a time. Each is stored as a zip archive, whose checksums torch writes and does not read."""
-    places = {item.fqn: where for item, where in index.storage_data.items()}
-    for name in names:
+def checked_pieces(
+    folder: Path, index: dcp.Metadata, wanted: Mapping[str, Box | None]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """That part of each tensor, or all of it, one at a time. Only the stored chunks that it lies in are read."""
+    places = {(item.fqn, tuple(item.offset or ())): where for item, where in index.storage_data.items()}
+    for name, box in wanted.items():
         try:
-            with open(folder / places[name].relative_path, "rb") as file:
-                file.seek(places[name].offset)
-                data = io.BytesIO(file.read(places[name].length))
-            if zipfile.ZipFile(data).testzip():
-                raise ValueError("its checksum differs")
-            data.seek(0)
-            tensor, listed = torch.load(data, "cpu", weights_only=True), index.state_dict_metadata[name]
+            listed = index.state_dict_metadata[name]
             if not isinstance(listed, dcp.TensorStorageMetadata):
                 raise ValueError("it is no tensor")
-            if (tensor.shape, tensor.dtype) != (listed.size, listed.properties.dtype):
-                raise ValueError("it is not what the index lists")
+            box = box or Box((0,) * len(listed.size), tuple(listed.size))
+            piece, filled = torch.empty(box.sizes, dtype=listed.properties.dtype, device="cpu"), 0
+            for stored in (Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in listed.chunks):
+                if common := box.overlap(stored):
+                    chunk = _checked_chunk(folder, places[name, stored.offsets])
+                    if (chunk.shape, chunk.dtype) != (stored.sizes, piece.dtype):
+                        raise ValueError("it is not what the index lists")
+                    if stored == box:
+                        piece, filled = chunk, chunk.numel()
+                    else:
+                        filled += common.within(piece, box).copy_(common.within(chunk, stored)).numel()
+            if filled != piece.numel():
+                raise ValueError("a part of it is missing")
         except Exception as error:
             raise FormatError(
                 f"{folder} is damaged, and no whole checkpoint: cannot read {name} ({error}). Load an earlier one."
             ) from error
-        yield name, tensor
+        yield name, piece
+
+
+def _checked_chunk(folder: Path, place: Any) -> torch.Tensor:
+    """Each is stored as a zip archive, whose checksums torch writes and does not read."""
+    with open(folder / place.relative_path, "rb") as file:
+        file.seek(place.offset)
+        data = io.BytesIO(file.read(place.length))
+    if zipfile.ZipFile(data).testzip():
+        raise ValueError("its checksum differs")
+    data.seek(0)
+    return torch.load(data, "cpu", weights_only=True)
 
 
 def cause_of(error: dcp.CheckpointException) -> str:

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor
 
 from fxcost.errors import FormatError, UsageError
 from fxcost.records.files import PathLike
 from fxcost.runtime import checkpoint_files
 from fxcost.runtime.agreement import together
+from fxcost.runtime.pieces import Box
 
 _OPTIMIZER, _RANDOM, _SETTINGS = "fxcost.optimizer/", "fxcost.random", "settings.json"
 Group = dict[str, Any]  # one of an optimizer's `param_groups`
@@ -74,7 +76,8 @@ def load(path: PathLike, contents: Contents, device: torch.device) -> None:
         folder = _folder(path)
         index = checkpoint_files.read_index(folder)
         _check_model(folder, index.state_dict_metadata, contents)
-        for _ in checkpoint_files.checked_tensors(folder, index, contents.state):
+        boxes = {name: Box.of(tensor) for name, tensor in contents.state.items()}
+        for _ in checkpoint_files.checked_pieces(folder, index, boxes):
             pass  # to keep them would take a second copy of the weights
         return index, _optimizer_entries(folder, index, contents)
 
@@ -110,14 +113,28 @@ def _check_model(folder: Path, stored: Mapping[str, Any], contents: Contents) ->
 
 def _optimizer_entries(folder: Path, index: dcp.Metadata, contents: Contents) -> dict[str, torch.Tensor]:
     stored = _by_parameter(index.state_dict_metadata)
-    wanted = [_RANDOM] if contents.optimizer is not None and _RANDOM in index.state_dict_metadata else []
-    for name, _, _ in contents.optimized():
+    wanted: dict[str, Box | None] = {}
+    if contents.optimizer is not None and _RANDOM in index.state_dict_metadata:
+        wanted[_RANDOM] = None
+    owners: dict[str, DTensor] = {}  # of the state that the optimizer keeps as DTensors
+    for name, parameter, _ in contents.optimized():
         if _SETTINGS not in stored.get(name, ()):
             raise FormatError(
                 f"{folder} has no optimizer state for {name}. Save with the optimizer, or load without it."
             )
-        wanted += [f"{_OPTIMIZER}{name}/{key}" for key in stored[name]]
-    entries = dict(checkpoint_files.checked_tensors(folder, index, wanted))
+        for key, listed in stored[name].items():
+            entry, shape = f"{_OPTIMIZER}{name}/{key}", getattr(listed, "size", None)
+            wanted[entry] = Box.of(parameter) if shape == parameter.shape and key != _SETTINGS else None
+            if isinstance(parameter, DTensor) and key not in (_SETTINGS, "step") and (shape or wanted[entry]):
+                owners[entry] = parameter
+    entries = dict(checkpoint_files.checked_pieces(folder, index, wanted))
+    for entry, owner in owners.items():
+        piece = entries[entry].to(owner.device)
+        if wanted[entry]:
+            layout = {"shape": owner.shape, "stride": owner.stride()}
+            entries[entry] = DTensor.from_local(piece, owner.device_mesh, owner.placements, **layout)  # type: ignore[arg-type]
+        else:  # such as Adafactor's means of rows, which every process has whole
+            entries[entry] = DTensor.from_local(piece, owner.device_mesh)
     for name, _, group in contents.optimized():
         settings = _settings(entries[f"{_OPTIMIZER}{name}/{_SETTINGS}"])
         if not _same_class(settings, contents.optimizer, group):

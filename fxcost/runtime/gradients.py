@@ -9,20 +9,20 @@ import torch.distributed as dist
 from fxcost.errors import UsageError
 from fxcost.ir import trees
 from fxcost.runtime.agreement import together
-from fxcost.runtime.state import Held, added
-from fxcost.torch_compat import leaves
+from fxcost.runtime.state import Held, Peers, added
+from fxcost.torch_compat import fsdp, leaves
 
 
 class InputGradients:
     """A leaf stands in for each input that needs a gradient, since no one rank computes all of that gradient."""
 
-    def __init__(self, inputs: Any, first_number: int) -> None:
+    def __init__(self, inputs: Any, first_number: int, contributors: Peers) -> None:
         flat = trees.flatten(inputs)
         self._given = {id(tensor): tensor for tensor in flat.tensors if tensor.requires_grad}
         own = {key: tensor.detach().requires_grad_() for key, tensor in self._given.items()}
         self.inputs = trees.fill(flat.template, [own.get(id(t), t) for t in flat.tensors]) if own else inputs
-        everyone = tuple(range(dist.get_world_size()))
-        self.held = [Held(leaf, ["input"], everyone, None, at) for at, leaf in enumerate(own.values(), first_number)]
+        numbered = enumerate(own.values(), first_number)
+        self.held = [Held(leaf, ["input"], contributors, contributors, number) for number, leaf in numbered]
 
     def pass_on(self) -> None:
         """Into the inputs themselves, and whatever the caller computed them from."""
@@ -55,7 +55,7 @@ class StepGradients:
         self.reversible = divided or filled <= shown
         for each in trained:
             # Every copy has the gradient of earlier steps. One keeps it, so that the sum counts it once.
-            if each.number in self._earlier or not each.leads:
+            if each.number in self._earlier or each.contributors.ranks[0] != dist.get_rank():
                 each.tensor.grad = None
         self._divided = divided
 
@@ -64,7 +64,7 @@ class StepGradients:
         self._sum()
         if self._divided:
             for grad in (each.tensor.grad for each in self._trained if each.tensor.grad is not None):
-                grad /= divisor.to(grad.device)
+                fsdp.local(grad).div_(divisor.to(grad.device))
         if self._hooked:
             self.reversible = not self._adds
             together(self._accumulate, self._device)
@@ -100,15 +100,17 @@ class StepGradients:
             lambda each: each.tensor.grad is not None and each.tensor.grad.is_sparse,
         )
         pending = []
-        for each in (each for each in self._trained if len(each.holders) > 1):
-            tensor, grad = each.tensor, each.tensor.grad
+        for each in (each for each in self._trained if len(each.contributors.ranks) > 1):
+            tensor, grad, (ranks, group) = each.tensor, each.tensor.grad, each.contributors
             if each.number in dense:
-                tensor.grad = grad = torch.zeros_like(tensor) if grad is None else grad.to_dense()
+                if grad is None or grad.is_sparse:
+                    tensor.grad = grad = torch.zeros_like(tensor) if grad is None else grad.to_dense()
+                grad = fsdp.local(grad)
                 flat = grad.to(self._device).contiguous()
-                pending.append((dist.all_reduce(flat, group=each.group, async_op=True), grad, flat))
+                pending.append((dist.all_reduce(flat, group=group, async_op=True), grad, flat))
             elif each.number in sparse:
-                parts: list[Any] = [None] * len(each.holders)  # NCCL cannot sum sparse tensors
-                dist.all_gather_object(parts, None if grad is None else grad.coalesce().cpu(), each.group)
+                parts: list[Any] = [None] * len(ranks)  # NCCL cannot sum sparse tensors
+                dist.all_gather_object(parts, None if grad is None else grad.coalesce().cpu(), group)
                 first, *others = (part for part in parts if part is not None)
                 tensor.grad = sum(others, first).to(tensor.device)
         for work, grad, flat in pending:

@@ -13,6 +13,7 @@ from fxcost.planner.schedules import SPLIT_BACKWARD
 from fxcost.records.mesh import Coordinates
 from fxcost.runtime.prelude import Guards, Prelude, Tensors, make_ready
 from fxcost.runtime.retracing import Retracer
+from fxcost.runtime.shards import Shards
 from fxcost.runtime.stages import StageGraph
 from fxcost.sharding.patching import patched
 from fxcost.sharding.separation import Separation
@@ -26,6 +27,7 @@ class ThisProcess(NamedTuple):
     at: Coordinates
     device: torch.device
     group: dist.ProcessGroup | None  # its pipeline
+    shards: Shards | None  # where the plan shards or splits parameters
 
 
 class MicrobatchGraph:
@@ -63,8 +65,10 @@ class MicrobatchGraph:
         if tape.grad and not flow.results[0].requires_grad:
             raise UsageError("The loss needs no gradient. Unfreeze a parameter, or call `evaluate`.")
         self.random = any(step.effect.random for step in flow.ops)
-        self.trained = {id(v.tensor) for v in flow.last_grad if v.storage.kind == "param" and v.tensor is not None}
-        self.changed = {id(value.tensor) for value in self.tape.state.values() if value.storage in flow.written}
+        identity = process.shards.identity if process.shards else lambda value: id(value.tensor)
+        trained = (value for value in flow.last_grad if value.storage.kind == "param" and value.tensor is not None)
+        self.trained = {identity(tape.state.get(value.name, value)) for value in trained}
+        self.changed = {identity(value) for value in self.tape.state.values() if value.storage in flow.written}
         self._cuts, self._regions = retracer.place(flow)
         crossing = [flow.crossing(cut) for cut in self._cuts[1:-1]]
         self.guards.pins_shapes |= any(value.dynamic for each in crossing for value, _ in each)
@@ -75,15 +79,19 @@ class MicrobatchGraph:
     @functools.cached_property
     def stages(self) -> list[StageGraph]:
         """This rank's. They are not built for a micro-batch that only another replica runs."""
-        flow, plan, stages = self.flow, self._plan, []
-        split = self.tape.grad and plan.schedule in SPLIT_BACKWARD
-        for index in (index for index, stage in enumerate(plan.stages) if stage.rank == self._process.at.pipeline):
-            final, deferral = index == len(plan.stages) - 1, Deferral()
-            contents = flow.contents(self._cuts[index], self._cuts[index + 1], index == 0, final)
-            make_ready(contents.steps, self._process.device)
-            module = stage_module(flow, contents, self._regions[index], final, deferral.rewrite if split else None)
-            stages.append(StageGraph(index, module, contents, final, deferral, self.tape.home))
-        return stages
+        rank = self._process.at.pipeline
+        return [self._stage(index) for index, stage in enumerate(self._plan.stages) if stage.rank == rank]
+
+    def _stage(self, index: int) -> StageGraph:
+        flow, shards, overlaps = self.flow, self._process.shards, []
+        final, deferral = index == len(self._plan.stages) - 1, Deferral()
+        contents = flow.contents(self._cuts[index], self._cuts[index + 1], index == 0, final)
+        read = (value for step in contents.steps for value in step.inputs)
+        make_ready((value for value in read if not (shards and shards.holds(value))), self._process.device)
+        rewrite = deferral.rewrite if self.tape.grad and self._plan.schedule in SPLIT_BACKWARD else None
+        bind = (lambda graph, nodes: overlaps.extend(shards.bind(index, graph, nodes))) if shards else None
+        module = stage_module(flow, contents, self._regions[index], final, rewrite, bind)
+        return StageGraph(index, module, contents, final, deferral, self.tape.home, overlaps)
 
     def counts(self, inputs: Tensors) -> dict[Count, torch.Tensor]:
         """What its means divide by, for these inputs."""

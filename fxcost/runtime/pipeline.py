@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from fxcost import kernels
 from fxcost.capture.inputs import Inputs, has_target
@@ -27,8 +28,11 @@ from fxcost.runtime.program import Work
 from fxcost.runtime.programs import Programs
 from fxcost.runtime.retracing import Retracer
 from fxcost.runtime.saving import SavingHook
+from fxcost.runtime.shards import Shards
 from fxcost.runtime.weights import materialise, seed_generators
-from fxcost.torch_compat import leaves
+from fxcost.sharding.tensor.group import running_on
+from fxcost.torch_compat import fsdp, leaves
+from fxcost.torch_compat.pipelining import Around
 
 if TYPE_CHECKING:
     from fxcost.runtime.checkpoints import Contents
@@ -50,32 +54,44 @@ class Pipeline:
 
         def check() -> dict[str, torch.Tensor]:
             if dist.get_world_size() != mesh.world_size:
+                split = f" × {mesh.tensor} that share tensors" if mesh.tensor > 1 else ""
                 raise PlanError(
                     f"The plan is for {mesh.world_size} processes ({mesh.pipeline} ranks × {mesh.data_parallel} "
-                    f"replicas), and the world size is {dist.get_world_size()}. Start that many, or plan again."
+                    f"replicas{split}), and the world size is {dist.get_world_size()}. Start that many, or plan again."
                 )
             if not (callable(loss_fn) or (loss_fn is None and not plan.needs_loss_fn)):
                 raise UsageError("A saved plan holds no code. Pass the function that it was made with as `loss_fn`.")
-            return retracer.checked_state()
+            state = retracer.checked_state()
+            if any(isinstance(tensor, DTensor) for tensor in state.values()):
+                raise UsageError("The model is already sharded. Build it again, and load a checkpoint.")
+            return state
 
         layout = [(stage.rank, stage.start, stage.state, stage.regions) for stage in plan.stages]
         facts = plan.schedule, plan.microbatch_size, plan.autocast, plan.fingerprint, layout
+        sharing = mesh.shape, plan.shard, plan.has_master_weights, plan.blocks, plan.split_weights, plan.summed_weights
         other = "hold different plans. Make the plan once, save it, and load that file on every rank."
-        state = together(check, self._device, lambda _: {other: facts})
-        self._process = ThisProcess(
-            mesh.coordinates(dist.get_rank()), self._device, copies.group_along(mesh, "pipeline")
-        )
-        dist.all_reduce(torch.zeros(1, device=self._device), group=self._process.group)  # NCCL's first call needs all
+        state = together(check, self._device, lambda _: {other: (facts, sharing)})
+        group = copies.group_along(mesh, "pipeline")
+        dist.all_reduce(torch.zeros(1, device=self._device), group=group)  # NCCL's first call needs all
+        self._tensor_group = (copies.group_along(mesh, "tensor") or dist.group.WORLD) if mesh.tensor > 1 else None
+        self._input_peers = copies.peers_in(mesh, range(mesh.pipeline), ("replicate", "shard"))
         stale = SavingHook.remove_from(model)
-        self._programs = Programs(retracer, self._process)
-        self._state, self._known = state, set(map(id, state.values()))
         self._held = copies.held_here(plan, state)
         seed = torch.tensor([_draw() if callable(weights) else 0], device=self._device)
         dist.broadcast(seed, 0)
-        together(lambda: materialise(model, self._held, weights, self._device, int(seed)), self._device)
+        self._shards = None
+        if mesh.shard > 1 or mesh.tensor > 1:
+            self._shards = Shards(plan, model, state, self._held, self._device)
+            self._shards.fill(state, self._held, weights, int(seed))
+            state, self._held = self._shards.state, self._shards.held
+        else:
+            together(lambda: materialise(model, self._held, weights, self._device, int(seed)), self._device)
         copies.copy_from_leader(self._held)
+        self._process = ThisProcess(mesh.coordinates(dist.get_rank()), self._device, group, self._shards)
+        self._programs = Programs(retracer, self._process)
+        self._state, self._known = state, set(map(id, state.values()))
         self._saved = set(model.state_dict() if isinstance(model, torch.nn.Module) else state)
-        self._masters = Masters(plan.has_master_weights)
+        self._masters = Masters(plan.has_master_weights and not self._shards)  # shards are their own masters
         self._masters.provide(self._held)
         self._saving = SavingHook(model, state, self._held, self._masters)
         if weights is None:
@@ -89,7 +105,8 @@ class Pipeline:
         """Forward and backward over the whole batch. Adds its gradient to `.grad`, and returns its loss."""
         self._get_ready()
         self._check_gradients()
-        given = InputGradients((args, kwargs, target), len(self._known))
+        assert self._input_peers is not None
+        given = InputGradients((args, kwargs, target), len(self._known), self._input_peers)
         args, kwargs, target = given.inputs
         with torch.enable_grad():
             work = self._prepare(args, kwargs, target, backward=True)
@@ -140,10 +157,10 @@ class Pipeline:
         """Scale all ranks' gradients so that their joint 2-norm is at most `max_norm`. Returns the norm before."""
         limit = max_norm if max_norm == float("inf") else finite_number("max_norm", max_norm, zero=True)
         self._check_gradients()
-        grads = [(each.tensor.grad, each.leads) for each in self._weights() if each.tensor.grad is not None]
+        grads = [(fsdp.local(each.tensor.grad), each.leads) for each in self._weights() if each.tensor.grad is not None]
         total = torch.zeros((), dtype=torch.float64, device=self._device)
         by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
-        for grad in (grad for grad, leads in grads if leads):
+        for grad in (grad for grad, leads in grads if leads and grad.numel()):
             dense = grad.coalesce().values() if grad.is_sparse else grad
             by_dtype.setdefault(dense.dtype, []).append(torch.view_as_real(dense) if dense.is_complex() else dense)
         for alike in by_dtype.values():
@@ -212,7 +229,8 @@ class Pipeline:
         def prepare() -> Work:
             self._follow_the_state()
             inputs, loss_fn = self._inputs(args, kwargs, target, backward)
-            work, mode = self._programs.work(inputs, loss_fn, backward)
+            with self._sharing_tensors(), self._shards.standing_in() if self._shards else contextlib.nullcontext():
+                work, mode = self._programs.work(inputs, loss_fn, backward)
             if work.trained - self._known:
                 raise UsageError(
                     "The loss or a pass trains a parameter that is not the model's. Register it on the model."
@@ -224,6 +242,17 @@ class Pipeline:
             return work
 
         return together(prepare, self._device, lambda _: facts)
+
+    def _sharing_tensors(self) -> contextlib.AbstractContextManager[None]:
+        return running_on(self._tensor_group) if self._tensor_group else contextlib.nullcontext()
+
+    def _seed(self) -> int:
+        """One for each rank of each replica, which the devices of a tensor group share."""
+        seed = torch.tensor([_draw() + dist.get_rank()])
+        if self._tensor_group:
+            seed = seed.to(self._device)
+            dist.broadcast(seed, group=self._tensor_group, group_src=0)
+        return int(seed)
 
     def _follow_the_state(self) -> None:
         """A buffer that was assigned anew takes the old one's place. A new parameter has no optimizer."""
@@ -266,12 +295,17 @@ class Pipeline:
             if work.random:
                 # Stages draw different amounts. With generators of their own, the ranks' global ones stay
                 # in step, which a data loader that shuffles relies on, and replicas get different masks.
-                self._draws, seed = True, _draw() + dist.get_rank()
+                self._draws, seed = True, self._seed()
                 stack.enter_context(torch.random.fork_rng([self._device] if self._device.type == "cuda" else []))
                 seed_generators(seed, self._device)
+            stack.enter_context(self._sharing_tensors())
+            around: Mapping[int, Around] = {}
+            if self._shards:
+                trained = work.trained if backward else ()
+                around = stack.enter_context(self._shards.running(work.turns, trained, work.overlaps))
             failed = None
             try:
-                found = work.run()
+                found = work.run(around)
             except StageFailed as caught:
                 failed = caught
         error = first_error(failed, self._device)
@@ -285,7 +319,8 @@ class Pipeline:
 
     def _total(self, work: Work, shares: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         """The loss of the whole batch, and what it was divided by at the end."""
-        total = torch.stack(shares).sum(0) if shares else torch.zeros(2, dtype=torch.float64, device=self._device)
+        counts = bool(shares) and self._process.at.tensor == 0  # the others of its group have the same
+        total = torch.stack(shares).sum(0) if counts else torch.zeros(2, dtype=torch.float64, device=self._device)
         dist.all_reduce(total)
         count = total[1] if work.divides_late else total.new_ones(())
         return (total[0] / count).to(work.loss_dtype), count

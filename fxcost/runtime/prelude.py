@@ -1,6 +1,6 @@
 """What every rank works out from a batch's inputs before a step: whether a trace holds for them, and some values."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 
@@ -22,7 +22,7 @@ class Prelude:
     def __init__(self, tape: Tape, values: Collection[Value], guards: Sequence[Step], device: torch.device) -> None:
         self._values = list(dict.fromkeys(values))
         steps = ancestors([*guards, *(value.producer for value in values)])
-        make_ready(steps, device, self._values)
+        make_ready([*(value for step in steps for value in step.inputs), *self._values], device)
         written = {value.storage for step in steps for value in step.writes}
         self._copied = [value.storage in written for value in tape.inputs]
         self._graph = None
@@ -70,9 +70,9 @@ def _sizes(tensors: Mapping[Value, torch.Tensor]) -> list[object]:
     return [(t.shape, is_mask(value.spec) and int(t.count_nonzero())) for value, t in tensors.items()]
 
 
-def make_ready(steps: Sequence[Step], device: torch.device, also: Sequence[Value] = ()) -> None:
-    """Fill or move the constants that these steps read and that the plan gave this rank no copy of."""
-    for value in (*(value for step in steps for value in step.inputs), *also):
+def make_ready(values: Iterable[Value], device: torch.device) -> None:
+    """Fill or move the constants among these values that the plan gave this rank no copy of."""
+    for value in values:
         tensor = value.tensor
         if tensor is not None and value.storage.kind in STATE_KINDS and tensor.device != device:
             if not tensor.is_meta:

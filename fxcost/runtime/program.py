@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +23,8 @@ from fxcost.runtime.retracing import Retracer
 from fxcost.runtime.stages import Timetable
 from fxcost.sharding.placements import Split
 from fxcost.sharding.verdicts import counter_warning
+from fxcost.stages.deferral import Deferral
+from fxcost.torch_compat.pipelining import Around, Task
 
 _SPARE_GRAPHS = 8  # kept beyond one for each micro-batch
 _log = logging.getLogger("fxcost")
@@ -61,8 +63,10 @@ class Program:
         first, last = (-(-batch.count * each // plan.data_parallel) for each in (replica, replica + 1))
         self._share = slice(first, last)
         self._timetable = None
-        if last > first:  # a short batch may leave a replica nothing
-            events = Events(plan.schedule, len(plan.ranks), len(plan.stages) // len(plan.ranks), last - first)
+        # A short batch may leave a replica less, or nothing. One that holds shards still takes every turn.
+        self._turns = -(-batch.count // plan.data_parallel) if plan.mesh.shard > 1 else last - first
+        if self._turns:
+            events = Events(plan.schedule, len(plan.ranks), len(plan.stages) // len(plan.ranks), self._turns)
             self._timetable = Timetable(events, process.at.pipeline, backward, process.device, process.group)
 
     def holds_for(self, inputs: Inputs) -> bool:
@@ -92,7 +96,7 @@ class Program:
         for at in range(batch.count)[self._share]:
             factors = {count: number * batch.count / totals[count.name] for count, number in counts[at].items()}
             own.append(graphs[at].bind(data[at], factors, whole[graphs[at]], batch.count))
-        return Work(list(dict.fromkeys(graphs)), own, self._timetable)
+        return Work(list(dict.fromkeys(graphs)), own, self._timetable, self._turns)
 
     def _graph_for(self, inputs: Inputs, index: int, tensors: Tensors) -> MicrobatchGraph:
         for graph in self._graphs:
@@ -140,10 +144,14 @@ class Work:
     """One step of one rank. `graphs` are those of all the batch's micro-batches, and `own` are this replica's."""
 
     def __init__(
-        self, graphs: Sequence[MicrobatchGraph], own: Sequence[Microbatch], timetable: Timetable | None
+        self, graphs: Sequence[MicrobatchGraph], own: Sequence[Microbatch], timetable: Timetable | None, turns: int
     ) -> None:
         self._first, self._own, self._timetable = graphs[0], own, timetable
         self._stages = [each.graph.stages for each in own]
+        self.turns = turns
+        self.overlaps = collections.defaultdict[int, list[Sequence[int]]](list)
+        for stage in dict.fromkeys(stage for stages in self._stages for stage in stages):
+            self.overlaps[stage.index].append(stage.overlaps)
         share = graphs[0].share
         self.loss_dtype = share.value.spec.dtype if share else None
         self.divides_late = bool(share and share.late)
@@ -155,7 +163,7 @@ class Work:
         self.boundaries = [graph.boundaries for graph in graphs]
         self.template = graphs[0].tape.template
 
-    def run(self) -> list[Any]:
+    def run(self, around: Mapping[int, Around]) -> list[Any]:
         """On the last stage's rank, for each micro-batch: its share of the loss and its count, or else its output."""
         found: list[Any] = []
 
@@ -172,7 +180,9 @@ class Work:
             for stage in stages:
                 tasks[stage.index].append(stage.task(microbatch.inputs, functools.partial(finish, microbatch)))
         if self._timetable:
-            self._timetable.run(tasks)
+            for index in self._timetable.stages:
+                tasks[index] += [Task(None, (), (), Deferral())] * (self.turns - len(self._own))
+            self._timetable.run(tasks, around)
         return found
 
     def merged(self, outputs: Sequence[Any]) -> Any:

@@ -1,6 +1,7 @@
 """Tracing a planned model again, for the device, the inputs and the mode at hand."""
 
 import contextlib
+import copy
 import dataclasses
 from typing import Any
 
@@ -12,12 +13,14 @@ from fxcost.capture.model_tapes import as_callable
 from fxcost.errors import PlanError
 from fxcost.ir.decisions import settled_by
 from fxcost.ir.tape import Tape
+from fxcost.passes import ShardTensors
 from fxcost.recipe.microbatches import Batch, without_own_rewrites
 from fxcost.recipe.options import LossFn, Recipe
 from fxcost.recipe.rewrites import UNNAMED, Pass, Passes, as_passes, passes_for
 from fxcost.recipe.road import Example, tape_by, with_passes
 from fxcost.records.plan import PlanRecord
 from fxcost.runtime.state import state_of
+from fxcost.sharding.tensor.one_device import Weights
 from fxcost.stages.dataflow import Dataflow
 from fxcost.stages.modules import chained_modules
 from fxcost.stages.placement import Placement, check_model, place
@@ -39,7 +42,16 @@ class Retracer:
             opaque=(*plan.opaque, *(each for each in recipe.opaque if isinstance(each, type))),
             passes=self._passes(recipe, passes),
         )
-        self._as_written, self.own_rewrites = without_own_rewrites(self.recipe)
+        self._as_written, rewrites = without_own_rewrites(self.recipe)
+        self.own_rewrites = tuple(map(self._as_planned, rewrites))
+
+    def _as_planned(self, rewrite: Pass) -> Pass:
+        """The weights stay where the plan put them, whatever the inputs."""
+        if isinstance(rewrite, ShardTensors):
+            rewrite = copy.copy(rewrite)
+            axes = {weight.name: weight.axis for weight in self.plan.split_weights}
+            rewrite.weights = Weights(axes, frozenset(self.plan.summed_weights))
+        return rewrite
 
     def _passes(self, planned: Recipe, given: Passes) -> tuple[Pass, ...]:
         if given is None and any(record.name == UNNAMED for record in self.plan.passes):

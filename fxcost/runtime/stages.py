@@ -13,7 +13,7 @@ from fxcost.records.plan import ACTION_KINDS
 from fxcost.runtime.failures import StageFailed
 from fxcost.stages.dataflow import Crossing, StageContents, wire_order
 from fxcost.stages.deferral import Deferral
-from fxcost.torch_compat.pipelining import Failure, Message, Schedule, Stage, StageModule, Task, Tensors
+from fxcost.torch_compat.pipelining import Around, Failure, Message, Schedule, Stage, Task, Tensors
 
 
 class StageGraph:
@@ -27,8 +27,10 @@ class StageGraph:
         last: bool,
         deferral: Deferral,
         home: torch.device,
+        overlaps: Sequence[int],
     ) -> None:
-        """`home` is the tape's."""
+        """`home` is the tape's, and `overlaps` is for `StageUnits`."""
+        self.overlaps = overlaps
         self.index, self._graph, self._inputs = index, graph, contents.inputs
         self._last, self._deferral = last, deferral
         # Calling a graph module drops an error's traceback, which tells the node that raised it. `forward` does not.
@@ -55,16 +57,18 @@ class Timetable:
         self, events: Events, rank: int, backward: bool, device: torch.device, group: dist.ProcessGroup | None
     ) -> None:
         self._events, self._device, self._group = events, device, group
+        self.stages: list[int] = events.stages_of[rank].tolist()
         self._placement: list[int] = events.placement.tolist()
         self._schedule = Schedule(events.program(rank), self._placement, backward)
 
-    def run(self, tasks: Mapping[int, Sequence[Task]], modules: Mapping[int, torch.nn.Module] | None = None) -> None:
-        """By stage: its task for each micro-batch, and the module that is handed each graph to run.
+    def run(self, tasks: Mapping[int, Sequence[Task]], around: Mapping[int, Around]) -> None:
+        """By stage: its task for each micro-batch, and what surrounds each of its actions, if anything does.
 
         If a stage raises, every message is still exchanged, and `StageFailed` is raised after the last.
         """
-        modules = modules or dict.fromkeys(tasks, StageModule())
-        stages = [Stage(modules[at], tasks[at], at, self._placement, self._device, self._group) for at in sorted(tasks)]
+        stages = [
+            Stage(around.get(at), tasks[at], at, self._placement, self._device, self._group) for at in sorted(tasks)
+        ]
         if failures := self._schedule.run(stages):
             raise StageFailed(failures, self._tick)
 

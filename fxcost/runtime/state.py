@@ -1,7 +1,8 @@
 """Which ranks hold each parameter and buffer, and keeping the copies of one tensor equal."""
 
+import functools
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from fxcost.ir import annotations
 from fxcost.ir.tape import Tape
 from fxcost.records.mesh import Axis, Mesh
 from fxcost.records.plan import PlanRecord
+from fxcost.torch_compat import fsdp
 
 _groups: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]]" = weakref.WeakKeyDictionary()
 
@@ -33,6 +35,28 @@ def group_along(mesh: Mesh, *axes: Axis) -> dist.ProcessGroup | None:
     return groups[mesh.group(mesh.coordinates(dist.get_rank()), *axes)]
 
 
+class Peers(NamedTuple):
+    """Some processes, this one among them, by their global ranks."""
+
+    ranks: tuple[int, ...]
+    group: dist.ProcessGroup | None
+
+
+def peers_in(mesh: Mesh, ranks: Collection[int], axes: tuple[Axis, ...]) -> Peers | None:
+    """The processes of these pipeline `ranks` that differ from this one only in that and along `axes`.
+
+    Every process must ask. One of another rank gets None.
+    """
+    found = None
+    for first in sorted({mesh.group(mesh.coordinates(process), *axes) for process in mesh.holders([0])}):
+        places = [mesh.coordinates(process) for process in first]
+        members = tuple(mesh.process(at._replace(pipeline=rank)) for rank in sorted(ranks) for at in places)
+        group = group_of(members) if len(members) > 1 else None
+        if dist.get_rank() in members:
+            found = Peers(members, group)
+    return found
+
+
 def state_of(model: Any, trace: Callable[[], Tape]) -> dict[str, torch.Tensor]:
     """Parameters and buffers, a tied one under each of its names. Only a trace can tell those of a function."""
     if not isinstance(model, torch.nn.Module):
@@ -41,18 +65,22 @@ def state_of(model: Any, trace: Callable[[], Tape]) -> dict[str, torch.Tensor]:
 
 
 class Held(NamedTuple):
-    """A tensor that this process holds."""
+    """A tensor that this process holds, or holds a piece of."""
 
     tensor: torch.Tensor
     names: list[str]
-    holders: tuple[int, ...]  # global ranks: the replicas of each rank that has it
-    group: dist.ProcessGroup | None
+    holders: Peers  # that have the same values
+    contributors: Peers  # whose gradients are summed when the micro-batches are done
     number: int  # the same on every rank
 
     @property
     def leads(self) -> bool:
         """Whether this is the copy that counts, where only one may."""
-        return self.holders[0] == dist.get_rank()
+        return self.holders.ranks[0] == dist.get_rank()
+
+
+def can_shard(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point() and tensor.dim() > 0 < tensor.numel()
 
 
 def held_here(record: PlanRecord, state: Mapping[str, torch.Tensor]) -> list[Held]:
@@ -64,27 +92,33 @@ def held_here(record: PlanRecord, state: Mapping[str, torch.Tensor]) -> list[Hel
     names: dict[int, list[str]] = {}
     for name, tensor in state.items():
         names.setdefault(id(tensor), []).append(name)
+    split, summed = {weight.name for weight in record.split_weights}, set(record.summed_weights)
+    peers = functools.cache(functools.partial(peers_in, record.mesh))
     held = []
     for number, own in enumerate(names.values()):
-        homes = {rank for name in own for rank in ranks.get(name, ())} or {0}
-        holders = record.mesh.holders(homes)
-        group = group_of(holders) if len(holders) > 1 else None
-        if dist.get_rank() in holders:
-            held.append(Held(state[own[0]], own, holders, group, number))
+        homes = frozenset(rank for name in own for rank in ranks.get(name, ())) or frozenset({0})
+        sharded = record.mesh.shard > 1 and can_shard(state[own[0]])
+        copied = ("replicate",) if sharded else ("replicate", "shard")
+        unsummed = () if sharded else copied  # FSDP sums over the replicas
+        holders = peers(homes, copied if own[0] in split else (*copied, "tensor"))
+        contributors = peers(homes, (*unsummed, "tensor") if own[0] in summed else unsummed)
+        if holders and contributors:
+            held.append(Held(state[own[0]], own, holders, contributors, number))
     return held
 
 
 def copy_from_leader(held: Iterable[Held]) -> None:
     for each in held:
-        if len(each.holders) > 1:
-            data = each.tensor.detach().contiguous()
-            dist.broadcast(data.reshape(-1).view(torch.uint8), each.holders[0], each.group)
-            if not each.leads and not each.tensor.is_contiguous():
-                each.tensor.detach().copy_(data)
+        tensor = fsdp.local(each.tensor).detach()
+        if len(each.holders.ranks) > 1 and tensor.numel():
+            data = tensor.contiguous()
+            dist.broadcast(data.reshape(-1).view(torch.uint8), each.holders.ranks[0], each.holders.group)
+            if not each.leads and not tensor.is_contiguous():
+                tensor.copy_(data)
 
 
 def added(total: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
     """The sum of two gradients in the dtype of the first, and in its place if that can hold it."""
     if grad.is_sparse:
         return total.add_(grad.to(total.dtype))
-    return total.to_dense().add_(grad)
+    return (total.to_dense() if total.is_sparse else total).add_(grad)

@@ -23,12 +23,12 @@ def materialise(model: Any, held: Sequence[Held], weights: Any, device: torch.de
     blank = [each for each in held if each.tensor.is_meta]
     constants = {id(each.tensor): _constant(module, each) for each in blank}
     if weights is None:
-        _refuse_blanks([each for each in blank if constants[id(each.tensor)] is None], "is on the meta device")
+        refuse_blanks([each for each in blank if constants[id(each.tensor)] is None], "is on the meta device")
     with contextlib.ExitStack() as stack:
         readers = {} if weights is None or callable(weights) else _readers(module, held, Path(weights), stack)
         if readers:
             unknown = [each for each in blank if id(each.tensor) not in readers and constants[id(each.tensor)] is None]
-            _refuse_blanks(unknown, f"is neither in {weights} nor a constant")
+            refuse_blanks(unknown, f"is neither in {weights} nor a constant")
         for each in held:
             tensor = each.tensor
             data = readers[id(tensor)]() if id(tensor) in readers else constants.get(id(tensor))
@@ -41,7 +41,7 @@ def materialise(model: Any, held: Sequence[Held], weights: Any, device: torch.de
     if callable(weights):
         _initialise(module, weights, device, seed)
         unset = [each for each in blank if each.tensor.is_floating_point() and each.tensor.isnan().any()]
-        _refuse_blanks(unset, "was not set by the function given as `weights`")
+        refuse_blanks(unset, "was not set by the function given as `weights`")
 
 
 def fill(tensor: torch.Tensor, device: torch.device, data: torch.Tensor | None) -> None:
@@ -67,7 +67,7 @@ def _constant(module: torch.nn.Module, held: Held) -> torch.Tensor | None:
         return constant_data(held.tensor)
 
 
-def _refuse_blanks(blank: Sequence[Held], problem: str) -> None:
+def refuse_blanks(blank: Sequence[Held], problem: str) -> None:
     if blank:
         more = f", like {len(blank) - 1} more" if len(blank) > 1 else ""
         raise UsageError(

@@ -7,6 +7,7 @@ their input and their output's gradient; the second half multiplies the two.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +46,7 @@ class Deferral:
 
     def __init__(self) -> None:
         self.active = False
-        self.pending: list[tuple[Gradient, torch.Tensor, torch.Tensor, torch.Tensor]] = []
+        self.pending: list[Callable[[], None]] = []
 
     def rewrite(self, step: Step) -> Step:
         if not deferrable(step):
@@ -63,18 +64,16 @@ class Deferral:
         signature = step.effect.signature._replace(func=Target(run, step.op))
         return dataclasses.replace(step, effect=dataclasses.replace(step.effect, signature=signature))
 
+    def put_off(self, work: Callable[[], None]) -> None:
+        self.pending.append(work)
+
     def take(self) -> Callable[[], None]:
         """The second half of the backward that has just run."""
         pending, self.pending = self.pending[::-1], []
 
         def finish() -> None:
             while pending:
-                gradient, source, weight, grad = pending.pop()
-                with torch.no_grad():
-                    result = gradient(source, weight, grad)
-                del source, grad
-                weight.backward(result)
-                del result
+                pending.pop()()
 
         return finish
 
@@ -93,18 +92,25 @@ class _Tap(torch.autograd.Function):
         (source,) = ctx.saved_tensors
         if not ctx.deferral.active:
             return grad, None, ctx.gradient(source, ctx.weight, grad), None, None
-        ctx.deferral.pending.append((ctx.gradient, source, ctx.weight, grad))
+        ctx.deferral.put_off(functools.partial(_add_gradient, ctx.gradient, ctx.weight, [source, grad]))
         return grad, None, None, None, None
+
+
+def _add_gradient(gradient: Gradient, weight: torch.Tensor, operands: list[torch.Tensor]) -> None:
+    with torch.no_grad():
+        result = gradient(operands[0], weight, operands[1])
+    operands.clear()
+    weight.backward(result)
 
 
 def _gradient(func: Any, args: tuple[Any, ...]) -> Gradient:
     options = (*args[3:], *(1, 0, 1, 1)[len(args[3:]) :]) if func in _CONVOLUTIONS else ()
 
     def convolution(source: torch.Tensor, weight: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
-        axes = weight.dim() - 2
+        axes, like_weight = weight.dim() - 2, grad.new_empty(1).expand(weight.shape)  # a sharded one has no data now
         stride, padding, dilation = ([each] * axes if isinstance(each, int) else each for each in options[:3])
         return torch.ops.aten.convolution_backward(
-            *(grad, source, weight.to(grad.dtype), None, stride, padding, dilation),
+            *(grad, source, like_weight, None, stride, padding, dilation),
             *(False, [0] * axes, options[3], [False, True, False]),
         )[1].to(weight.dtype)
 

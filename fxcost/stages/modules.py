@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from torch import fx
 
@@ -55,16 +55,28 @@ def replayable(flow: Dataflow) -> tuple[list[bool], list[bool]]:
 
 
 def stage_module(
-    flow: Dataflow, contents: StageContents, ranges: Ranges, last: bool, rewrite: Callable[[Step], Step] | None
+    flow: Dataflow,
+    contents: StageContents,
+    ranges: Ranges,
+    last: bool,
+    rewrite: Callable[[Step], Step] | None,
+    edit: Callable[[fx.Graph, Mapping[Value, fx.Node]], None] | None = None,
 ) -> fx.GraphModule:
-    """From what the stage receives, and then the model's inputs that it reads, to what it sends."""
+    """From what the stage receives, and then the model's inputs that it reads, to what it sends.
+
+    `edit` is given the finished graph, and the node of each value.
+    """
     steps = list(map(rewrite, contents.steps)) if rewrite else contents.steps
     regions = regions_of(flow, contents.steps, ranges)
     builder = GraphBuilder(flow.tape, {new: regions[old] for old, new in zip(contents.steps, steps, strict=True)})
     builder.take_values([*(value for value, _ in contents.received), *contents.inputs])
     _receive(builder, contents, contents.inputs)
     builder.emit(steps, [value for value, _ in contents.sent])
-    return _finish(builder, contents.sent, wire=not last)
+    module = _finish(builder, contents.sent, wire=not last)
+    if edit:
+        edit(module.graph, builder.nodes)
+        module.recompile()
+    return module
 
 
 def chained_modules(

@@ -1,13 +1,15 @@
 """The one home of our use of torch.distributed.pipelining, private parts included.
 
-torch's runtime walks the planned actions, those of FSDP among them. Its stages call the module, run backward, and
-make, post and check the messages. `Stage` adds three things, which docs/training.md gives the reasons for:
+torch's runtime walks the planned actions. Its stages call the module, run backward, and
+make, post and check the messages. `Stage` adds four things, which docs/training.md gives the reasons for:
 
 - a message lives from its receive to its last use, not for the whole step;
 - each micro-batch may have a graph and messages of its own;
-- after an error it goes on sending, zeros, so that no other rank is left waiting.
+- after an error it goes on sending, zeros, so that no other rank is left waiting;
+- each action runs inside a context, in which the replicas of a stage exchange weights and gradients.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +17,6 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import PipelineStage, _utils, schedules
 from torch.distributed.pipelining import stage as stages
 
@@ -46,13 +47,18 @@ class WeightGradients(Protocol):
 
     active: bool
 
+    def put_off(self, work: Callable[[], None]) -> None: ...
+
     def take(self) -> Callable[[], None]: ...
+
+
+Around = Callable[[str, WeightGradients], contextlib.AbstractContextManager[None]]  # from the kind of an action
 
 
 class Task(NamedTuple):
     """One stage's work on one micro-batch. In training, the last stage's graph returns the loss alone."""
 
-    graph: Graph  # from what is received to what is sent
+    graph: Graph | None  # from what is received to what is sent; None where only other replicas have work
     received: tuple[Message, ...]
     sent: tuple[Message, ...]
     deferral: WeightGradients
@@ -65,8 +71,8 @@ class Failure(NamedTuple):
     microbatch: int
 
 
-class StageModule(torch.nn.Module):
-    """What a stage calls for each micro-batch. One that is to be sharded holds the parameters that graphs read."""
+class _StageModule(torch.nn.Module):
+    """What a stage calls for each micro-batch."""
 
     def forward(self, *received: torch.Tensor, graph: Graph) -> Tensors:
         return graph(*received)
@@ -96,14 +102,15 @@ class Stage(PipelineStage):
 
     def __init__(
         self,
-        module: torch.nn.Module,
+        around: Around | None,
         tasks: Sequence[Task],
         index: int,
         placement: Sequence[int],
         device: torch.device,
         group: dist.ProcessGroup | None,
     ) -> None:
-        super().__init__(module, index, len(placement), device, group=group)
+        super().__init__(_StageModule(), index, len(placement), device, group=group)
+        self._around: Around = around or (lambda *_: contextlib.nullcontext())
         self.failure: Failure | None = None
         self._tasks, self.chunks, self._runtime_validate = tasks, len(tasks), True
         self._sending: dict[tuple[str, int], list[dist.Work]] = {}
@@ -115,14 +122,15 @@ class Stage(PipelineStage):
 
     def forward_one_chunk(self, fwd_chunk_id: int, args: Any, kwargs: Any = None, *rest: Any, **options: Any) -> Any:
         task = self._tasks[fwd_chunk_id]
-        if self.failure is None:
-            self._expect(task.received, task.sent)
-            graph = functools.partial(_over_the_wire, task, None if self.is_last else self.device)
-            try:
-                super().forward_one_chunk(fwd_chunk_id, (), {"graph": graph}, *rest, **options)
-            except Exception as error:
-                self._fail(error, "F", fwd_chunk_id)
-        if self.failure is not None:
+        with self._around("F", task.deferral):
+            if self.failure is None and task.graph:
+                self._expect(task.received, task.sent)
+                graph = functools.partial(_over_the_wire, task, None if self.is_last else self.device)
+                try:
+                    super().forward_one_chunk(fwd_chunk_id, (), {"graph": graph}, *rest, **options)
+                except Exception as error:
+                    self._fail(error, "F", fwd_chunk_id)
+        if self.failure is not None or not task.graph:
             zeros = (torch.zeros(()),) if self.is_last else tuple(each.zeros(self.device) for each in task.sent)
             self.fwd_cache[fwd_chunk_id] = zeros, []
         self.args_recv_info.pop(fwd_chunk_id, None)
@@ -134,15 +142,17 @@ class Stage(PipelineStage):
     ) -> None:
         task = self._tasks[bwd_chunk_id]
         self._wait("F", bwd_chunk_id)
-        if self.failure is None:
-            self._keep_differentiable(bwd_chunk_id)
-            task.deferral.active, self.dw_builder = not full_backward, task.deferral.take
-            try:
-                super().backward_one_chunk(bwd_chunk_id, loss, full_backward, last_backward)
-            except Exception as error:
-                self._fail(error, "B" if full_backward else "I", bwd_chunk_id)
-                task.deferral.take()
-        if self.failure is not None:
+        kind = "B" if full_backward else "I"
+        with self._around(kind, task.deferral):
+            if self.failure is None and task.graph:
+                self._keep_differentiable(bwd_chunk_id)
+                task.deferral.active, self.dw_builder = not full_backward, task.deferral.take
+                try:
+                    super().backward_one_chunk(bwd_chunk_id, loss, full_backward, last_backward)
+                except Exception as error:
+                    self._fail(error, kind, bwd_chunk_id)
+                    task.deferral.take()
+        if self.failure is not None or not task.graph:
             self.fwd_cache.pop(bwd_chunk_id, None)
             self.bwd_cache[bwd_chunk_id] = tuple(each.zeros(self.device) for each in _gradients(task.received))
         self.grad_recv_info.pop(bwd_chunk_id, None)
@@ -154,11 +164,13 @@ class Stage(PipelineStage):
         return tuple(torch.zeros_like(x) if grad is None else _packed(grad.to_dense()) for x, grad in pairs), groups
 
     def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
-        if self.failure is None:
-            try:
-                super().backward_weight_one_chunk(bwd_chunk_id, last_backward)
-            except Exception as error:
-                self._fail(error, "W", bwd_chunk_id)
+        task = self._tasks[bwd_chunk_id]
+        with self._around("W", task.deferral):
+            if self.failure is None and task.graph:
+                try:
+                    super().backward_weight_one_chunk(bwd_chunk_id, last_backward)
+                except Exception as error:
+                    self._fail(error, "W", bwd_chunk_id)
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         self.act_send_info = {at: [self.stage_index + 1] for at in range(len(self._tasks[fwd_chunk_id].sent))}
@@ -233,11 +245,6 @@ class Schedule:
         ]
         self._microbatches = 1 + max(action.microbatch_index for action in self._actions)
 
-    @functools.cached_property
-    def _sharded_actions(self) -> list[Any]:
-        gathering: list[Any] = schedules._add_unshard_reshard(self._actions)
-        return schedules._add_reduce_grad(gathering, self._microbatches)
-
     def run(self, own: Sequence[Stage]) -> list[Failure]:
         """Run this rank's stages. What they raise is returned, and then all that the step computed is void."""
         loss = (lambda outputs, _: outputs[0]) if self._backward else None
@@ -245,8 +252,7 @@ class Schedule:
         holders: list[Any] = [runtime, *own]
         for holder in holders:
             holder.stage_index_to_group_rank = self._placement
-        sharded = any(isinstance(stage.submod, FSDPModule) for stage in own)
-        runtime.pipeline_order_with_comms = {runtime.rank: self._sharded_actions if sharded else self._actions}
+        runtime.pipeline_order_with_comms = {runtime.rank: self._actions}
         # The tasks describe every message. Left to find that out, torch would allocate all the buffers at once.
         runtime._stages_forward_initialized, runtime._stages_backward_initialized = True, self._backward
         runtime.step(target=torch.empty(self._microbatches, 0), return_outputs=False)
@@ -257,6 +263,7 @@ class Schedule:
 
 def _over_the_wire(task: Task, wire: torch.device | None, *received: torch.Tensor) -> Tensors:
     """NCCL carries only what is on the GPU, so a CPU tensor is moved for the journey. The last stage has no `wire`."""
+    assert task.graph is not None
     pairs = zip(received, task.received, strict=True)
     outputs = task.graph(*(tensor.to(message.device) if message.device else tensor for tensor, message in pairs))
     return outputs if wire is None else tuple(_packed(output.to(wire)) for output in outputs)

@@ -7,6 +7,7 @@ import warnings
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 import fxcost
 from fxcost.planner.schedules import LOOPED, V_SHAPED
@@ -30,7 +31,14 @@ def _quietly(function, args):
 def make_plan(model, args=(), kwargs=None, **options):
     """For an H100, so that every run also has to find its cuts in another device's trace."""
     if "ranks" not in options:
-        options["ranks"] = dist.get_world_size() // options.get("data_parallel", 1)
+        options["ranks"] = dist.get_world_size() // options.get("data_parallel", 1) // options.get("tensor_parallel", 1)
+    if "shard" in options:  # SHIM
+        import dataclasses
+
+        shard, group = options.pop("shard"), options.pop("shard_group", options["data_parallel"])
+        plan = make_plan(model, args, kwargs, **options)
+        plan._record = dataclasses.replace(plan._record, shard=shard, shard_group=group)
+        return plan
     return fxcost.plan(model, args, kwargs, **{"device": "h100", "measurements": None} | options)
 
 
@@ -66,6 +74,10 @@ def unsplit(model, args=(), kwargs=None, loss_fn=None, target=None, parts=1, aut
     return model, total
 
 
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
 def assert_same_gradients(pipe, reference, times=1, tolerance=1e-4):
     """Each is compared with the largest entry of its own, or with a thousandth of the model's where it vanishes."""
     expected = dict(reference.named_parameters())
@@ -74,7 +86,7 @@ def assert_same_gradients(pipe, reference, times=1, tolerance=1e-4):
         wanted = expected[name].grad
         assert (parameter.grad is None) == (wanted is None), name
         if wanted is not None:
-            error = float((parameter.grad - times * wanted).abs().max())
+            error = float((whole(parameter.grad) - times * wanted).abs().max())
             assert error <= times * tolerance * max(float(wanted.abs().max()), 1e-2 * largest), (name, error)
     names = [None] * dist.get_world_size()
     dist.all_gather_object(names, [name for name, _ in pipe.named_parameters()])
@@ -100,12 +112,14 @@ def check_case(name, schedule, seed=None, **options):
     """Two accumulated steps of a zoo model against the unsplit one. With a `seed`, the cuts are random."""
     model, args, kwargs, loss = example(name)
     replicas = options.get("data_parallel", 1)
-    stages = dist.get_world_size() // replicas * (2 if schedule in LOOPED + V_SHAPED else 1)
-    split = "auto" if seed is None else random_cuts(model, args, kwargs, stages, seed, 2)
-    per_rank = stages * replicas // dist.get_world_size()
-    options |= {"schedule": schedule, "microbatches": 4 // replicas, "stages_per_rank": per_rank, "split": split}
+    per_rank = 2 if schedule in LOOPED + V_SHAPED else 1
+    stages = dist.get_world_size() // replicas // options.get("tensor_parallel", 1) * per_rank
+    split = "auto" if seed is None or stages == 1 else random_cuts(model, args, kwargs, stages, seed, 2)
+    options |= {"schedule": schedule, "stages_per_rank": per_rank, "split": split}
+    parts = 8 if replicas == 4 else 4
+    options.setdefault("microbatches", parts // replicas)
     plan = make_plan(model, args, kwargs, **loss, **options)
-    reference, expected = unsplit(model, args, kwargs, **loss, parts=4 if name == "resnet" else 1)
+    reference, expected = unsplit(model, args, kwargs, **loss, parts=parts if name == "resnet" else 1)
     pipe = plan.pipeline(model)
     for times in (1, 2):
         torch.testing.assert_close(pipe.step(args, kwargs, target=loss.get("target")), expected, rtol=1e-5, atol=1e-6)

@@ -1,0 +1,305 @@
+"""The parameters of a plan that shards or splits them: each process holds a piece, as a `DTensor`.
+
+The DTensors take the place of the model's parameters, as under `fully_shard`, and with master weights they are fp32.
+While the model is traced, it has a stand-in on the meta device for each. Those of other ranks stay stand-ins.
+"""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import fx
+
+from fxcost.errors import FxcostWarning, UsageError
+from fxcost.ir.tape import Value
+from fxcost.records.plan import PlanRecord
+from fxcost.runtime import pieces, weight_reads
+from fxcost.runtime.agreement import together
+from fxcost.runtime.state import Held, Peers, added, can_shard, copy_from_leader, group_along
+from fxcost.runtime.units import Share, Units
+from fxcost.runtime.weights import materialise, refuse_blanks
+from fxcost.torch_compat import fsdp, leaves
+
+_NARROW = (torch.float16, torch.bfloat16)
+
+
+class _Sharded:
+    """A weight that FSDP gathers from `shard`, and whose gradient it adds to that of `shard`."""
+
+    def __init__(self, shard: torch.Tensor) -> None:
+        self._shard, self.piece = shard, fsdp.local(shard).detach()
+
+    def begin(self, trains: bool, grad: torch.Tensor | None) -> None:
+        self._shard.requires_grad = trains
+        self._shard.grad = None if grad is None else fsdp.placed_like(grad, self._shard)
+
+    def end(self) -> torch.Tensor | None:
+        grad, self._shard.grad = self._shard.grad, None
+        return None if grad is None else fsdp.local(grad)
+
+
+class _Resident:
+    """A weight that is never gathered. Graphs read `piece` itself, or a 16-bit copy where that is a master."""
+
+    def __init__(self, share: Share, device: torch.device) -> None:
+        self.piece = torch.empty(share.shape, dtype=share.stored, device=device)
+        self._leaf = torch.nn.Parameter(self.piece.to(share.dtype), requires_grad=False)
+        self._grad: torch.Tensor | None = None
+        self._hook: Any = None
+
+    def read(self) -> torch.Tensor:
+        return self._leaf
+
+    def begin(self, trains: bool, grad: torch.Tensor | None) -> None:
+        if self._leaf.dtype != self.piece.dtype:
+            self._leaf.detach().copy_(self.piece)
+        self._leaf.requires_grad, self._grad = trains, grad
+        self._hook = self._leaf.register_post_accumulate_grad_hook(self._collect) if trains else None
+
+    def end(self) -> torch.Tensor | None:
+        if self._hook:
+            self._hook.remove()
+        grad, self._grad = self._grad, None
+        return grad
+
+    def _collect(self, leaf: torch.Tensor) -> None:
+        if (grad := leaf.grad) is not None:
+            leaf.grad = None
+            self._grad = grad.to_dense().to(self.piece.dtype) if self._grad is None else added(self._grad, grad)
+
+
+class Shards:
+    """Of one process. `held` and `state` are those that it was given, with DTensors and stand-ins as parameters."""
+
+    def __init__(
+        self,
+        plan: PlanRecord,
+        model: Any,
+        state: Mapping[str, torch.Tensor],
+        held: Sequence[Held],
+        device: torch.device,
+    ) -> None:
+        """Every process makes one, and then calls `fill`."""
+        self._plan, self._device, mesh = plan, device, plan.mesh
+        self._module = model if isinstance(model, torch.nn.Module) else None
+        self._replicas, self._alike = group_along(mesh, "replicate", "shard"), group_along(mesh, *pieces.PARAMETER_AXES)
+        rank = mesh.coordinates(dist.get_rank()).pipeline
+        self._stages = {at: set(stage.state) for at, stage in enumerate(plan.stages) if stage.rank == rank}
+        self._blocks = {block: at for at, block in enumerate(plan.blocks)}
+        self._axes = {weight.name: weight.axis for weight in plan.split_weights}
+        weights = [each for each in held if isinstance(each.tensor, torch.nn.Parameter)]
+        shares = {each.number: self._share_of(each) for each in weights}
+        self._units = None
+        if mesh.shard > 1:
+            sharded = [shares[each.number] for each in weights if can_shard(each.tensor)]
+            on = pieces.device_mesh(mesh, ("replicate", "shard"), device)
+            self._units = Units(sharded, list(self._stages), plan.shard == "full", on, device)
+        shards = self._units.shards if self._units else {}
+        self._weights = {
+            number: _Sharded(shards[number]) if number in shards else _Resident(share, device)
+            for number, share in shares.items()
+        }
+        on = pieces.device_mesh(mesh, pieces.PARAMETER_AXES, device)
+        self._parameters = {each.number: self._parameter(each, on) for each in weights}
+        self._numbers = {name: each.number for each in weights for name in each.names}
+        self._sharded = {name: number for name, number in self._numbers.items() if number in shards}
+        blanks = {id(tensor): _blank(tensor) if self._module else tensor for tensor in state.values()}
+        self._blanks = {name: blanks[id(tensor)] for name, tensor in state.items()}
+        self._stand_ins = {name: self._blanks[name] for name in self._numbers}
+        self._own = {name: self._parameters[number] for name, number in self._numbers.items()}
+        self.held = [each._replace(tensor=self._parameters.get(each.number, each.tensor)) for each in held]
+        others = {name: self._blanks[name] for name, t in state.items() if isinstance(t, torch.nn.Parameter)}
+        self.state = {**state, **others, **self._own}
+        self._tables = {name: self._table_of(name) for name in state} if self._module else {}
+
+    def fill(self, state: Mapping[str, torch.Tensor], held: Sequence[Held], weights: Any, seed: int) -> None:
+        """From the model's own `state`, of which this process has `held`. One block at a time is whole."""
+        if weights is None:
+            self._fill_from_the_model(held, seed)
+        else:
+            blocks: dict[int | None, list[Held]] = {}
+            for each in held:
+                blocks.setdefault(self._block_of(each.names), []).append(each)
+
+            def fill_blocks() -> None:
+                for block in blocks.values():
+                    self._fill_block(block, weights, seed)
+
+            self._install(self._blanks)
+            try:
+                together(fill_blocks, self._device)
+            finally:
+                self._install(state)
+        self._install(self.state)
+
+    def identity(self, value: Value) -> int:
+        """The id of the tensor that a parameter or buffer of a trace stands for."""
+        return id(self._own.get(value.name, value.tensor))
+
+    def holds(self, value: Value) -> bool:
+        return value.name in self._numbers
+
+    @contextlib.contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """Meanwhile the model can be traced."""
+        for name, number in self._numbers.items():
+            parameter = self._parameters[number]
+            if fsdp.local(parameter).data_ptr() != self._weights[number].piece.data_ptr():
+                raise UsageError(f"{name} was given new data after it was sharded. Copy values into it in place.")
+            if self._module:
+                self._stand_ins[name].requires_grad = parameter.requires_grad
+        self._install(self._stand_ins)
+        try:
+            yield
+        finally:
+            self._install(self._own)
+
+    def bind(self, stage: int, graph: fx.Graph, nodes: Mapping[Value, fx.Node]) -> list[int]:
+        """Make a stage's graph read the real weights. Returns how its blocks overlap."""
+        readers: dict[str, Callable[[], torch.Tensor]] = {}
+        units = self._units.of_stage[stage] if self._units else None
+        for name, number in self._numbers.items():
+            if isinstance(weight := self._weights[number], _Resident):
+                readers[name] = weight.read
+            elif units and name in self._stages[stage]:
+                readers[name] = functools.partial(units.weight, number)
+        for value in (value for value in nodes if value.name in self._sharded):
+            if value.producer:
+                raise UsageError(f"Forward writes to {value.name}, which is sharded. Make it a buffer.")
+            if value.name not in readers:
+                raise UsageError(f"Another stage than planned reads {value.name}. Plan with inputs like these.")
+        weight_reads.read_by_call(graph, nodes, readers)
+        return weight_reads.mark_blocks(graph, nodes, self._sharded, units) if units else []
+
+    @contextlib.contextmanager
+    def running(
+        self, microbatches: int, trained: Collection[int], overlaps: Mapping[int, Sequence[Sequence[int]]]
+    ) -> Iterator[Mapping[int, Any]]:
+        """For one pass over the batch. `trained` has ids, and `overlaps` what `bind` gave for each stage's graphs.
+
+        It yields what is to surround each stage's actions.
+        """
+        trains = {number: each for number, each in self._parameters.items() if id(each) in trained}
+        if self._plan.has_master_weights and any(each.dtype in _NARROW for each in trains.values()):
+            message = "A parameter was unfrozen after it was sharded, and trains in 16 bits. Unfreeze it before."
+            warnings.warn(message, FxcostWarning, stacklevel=2)
+        for number, parameter in self._parameters.items():
+            grad = parameter.grad if number in trains else None
+            self._weights[number].begin(parameter.requires_grad, None if grad is None else fsdp.local(grad))
+        try:
+            if self._units:
+                self._agree(self._units, overlaps)
+                with self._units.step(microbatches, trains):
+                    yield {at: units.action for at, units in self._units.of_stage.items()}
+            else:
+                yield {}
+        finally:
+            for number, weight in self._weights.items():
+                if (grad := weight.end()) is not None and number in trains:
+                    trains[number].grad = fsdp.placed_like(grad, trains[number])
+
+    def _agree(self, units: Units, overlaps: Mapping[int, Sequence[Sequence[int]]]) -> None:
+        """All replicas follow one script, which suits every graph that any of them runs."""
+        own = [
+            min((block, *(graph[block] for graph in overlaps.get(at, ()))))
+            for at, stage in units.of_stage.items()
+            for block in range(len(stage.overlaps))
+        ]
+        if own:
+            lowest = torch.tensor(own, device=self._device)
+            dist.all_reduce(lowest, dist.ReduceOp.MIN, self._replicas)
+            agreed = iter(lowest.tolist())
+            for stage in units.of_stage.values():
+                stage.overlaps = [next(agreed) for _ in stage.overlaps]
+
+    def _share_of(self, held: Held) -> Share:
+        tensor, axis = held.tensor, self._axes.get(held.names[0])
+        shape = tuple(
+            size // self._plan.tensor_parallel if at == axis else size for at, size in enumerate(tensor.shape)
+        )
+        has_master = self._plan.has_master_weights and tensor.dtype in _NARROW and tensor.requires_grad
+        stages = tuple(at for at, names in self._stages.items() if not names.isdisjoint(held.names))
+        block = self._block_of(held.names) if len(stages) == 1 else None
+        stored = torch.float32 if has_master else tensor.dtype
+        return Share(held.number, shape, tensor.dtype, stored, stages or (min(self._stages),), block)
+
+    def _block_of(self, names: Sequence[str]) -> int | None:
+        """None for a weight that is tied to one outside its block."""
+
+        def block(name: str) -> int | None:
+            while name and name not in self._blocks:
+                name = name.rpartition(".")[0]
+            return self._blocks.get(name)
+
+        found = set(map(block, names))
+        return found.pop() if len(found) == 1 else None
+
+    def _parameter(self, held: Held, mesh: Any) -> torch.nn.Parameter:
+        weight, own = self._weights[held.number], held.tensor
+        axis = self._axes.get(held.names[0])
+        data = pieces.distributed(weight.piece, own.shape, mesh, axis, isinstance(weight, _Sharded))
+        parameter = torch.nn.Parameter(data, own.requires_grad)
+        for hook in leaves.gradient_hooks(own):
+            parameter.register_hook(hook)
+        for after in leaves.post_accumulate_hooks(own):
+            parameter.register_post_accumulate_grad_hook(after)
+        return parameter
+
+    def _fill_from_the_model(self, held: Sequence[Held], seed: int) -> None:
+        """Every piece is cut from the values of the rank's first process."""
+        weights = [each for each in held if each.number in self._parameters]
+        buffers = [each for each in held if each.number not in self._parameters]
+
+        def check() -> None:
+            refuse_blanks([each for each in weights if each.tensor.is_meta], "is on the meta device")
+            materialise(self._module, buffers, None, self._device, seed)
+
+        together(check, self._device)
+        mesh = self._plan.mesh
+        alike = mesh.group(mesh.coordinates(dist.get_rank()), *pieces.PARAMETER_AXES)
+        for each in weights:
+            whole = each.tensor.detach().to(self._device, copy=True)
+            copy_from_leader([each._replace(tensor=whole, holders=Peers(alike, self._alike))])
+            self._keep_piece(each.number, whole)
+
+    def _fill_block(self, block: Sequence[Held], weights: Any, seed: int) -> None:
+        whole = [
+            each._replace(tensor=torch.nn.Parameter(each.tensor.detach().clone(), requires_grad=False))
+            if each.number in self._parameters
+            else each
+            for each in block
+        ]
+        self._install({name: each.tensor for each in whole for name in each.names})
+        materialise(self._module, whole, weights, self._device, seed)
+        self._install({name: self._blanks[name] for each in whole for name in each.names})
+        for each in (each for each in whole if each.number in self._parameters):
+            self._keep_piece(each.number, each.tensor.detach())
+
+    def _keep_piece(self, number: int, whole: torch.Tensor) -> None:
+        self._weights[number].piece.copy_(pieces.Box.of(self._parameters[number]).within(whole))
+
+    def _table_of(self, name: str) -> tuple[Any, str]:
+        assert self._module is not None
+        path, _, leaf = name.rpartition(".")
+        owner = self._module.get_submodule(path)
+        return owner._parameters if leaf in owner._parameters else owner._buffers, leaf
+
+    def _install(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """A function that is no module keeps its own tensors."""
+        for name in tensors.keys() & self._tables.keys():
+            table, leaf = self._tables[name]
+            table[leaf] = tensors[name]
+
+
+def _blank(tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, torch.nn.Parameter):
+        return torch.empty_like(tensor, device="meta")
+    if tensor.is_meta:
+        return tensor
+    blank = torch.nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), tensor.requires_grad)
+    vars(blank).update(vars(tensor))
+    return blank
