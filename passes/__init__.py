@@ -1,10 +1,12 @@
 """The fx passes. Each is a `PassBase`, so they mix with anyone's in torch's `PassManager`."""
 
 from fxcost.passes.backward_cost import BackwardCost
+from fxcost.passes.chunk_loss import ChunkLoss
 from fxcost.passes.count_flops import CountFlops
 from fxcost.passes.estimate_memory import EstimateMemory
 from fxcost.passes.estimate_time import EstimateTime
 from fxcost.passes.fuse_contractions import FuseContractions
+from fxcost.passes.fuse_kernels import FuseKernels
 from fxcost.passes.measure_hot_ops import MeasureHotOps
 from fxcost.passes.partition_stages import PartitionStages
 from fxcost.passes.recompute import Recompute
@@ -15,10 +17,12 @@ from fxcost.passes.split_stages import SplitStages
 
 __all__ = [
     "BackwardCost",
+    "ChunkLoss",
     "CountFlops",
     "EstimateMemory",
     "EstimateTime",
     "FuseContractions",
+    "FuseKernels",
     "MeasureHotOps",
     "PartitionStages",
     "Recompute",

@@ -17,7 +17,8 @@ from fxcost.hardware.store import Store
 from fxcost.ir import annotations
 from fxcost.ir.decisions import agreed
 from fxcost.ir.tape import Step, Tape
-from fxcost.kernels.candidates import Group, candidates_for, groups_of, hottest, key_of
+from fxcost.kernels.candidates import Group, candidates_for, groups_of, hottest
+from fxcost.kernels.fusing import in_place_of, key_of
 from fxcost.kernels.stopwatch import Stopwatch
 from fxcost.kernels.trials import Trial, race, stored_winner, verdict_of
 from fxcost.passes.backward_cost import count_backward
@@ -82,8 +83,7 @@ class SelectKernels(OwnRewrite):
             if name != "aten":
                 candidate = next(each for each in candidates_for(tape, group, kind) if each.name == name)
                 for site in group.sites:
-                    replacements |= {step: [] for step in site.steps}
-                    replacements[site.steps[-1]] = candidate.draft(site)
+                    replacements |= in_place_of(site, candidate.draft(site))
         if replacements:
             graph_module = ShapeProp().call(rewritten(graph_module, tape, replacements)).graph_module
             self._save_chains(annotations.peek(graph_module, "ShapeProp"), trials)

@@ -86,6 +86,16 @@ def _llama(batch, dropout):
     return _language(LlamaForCausalLM(LlamaConfig(**_DECODER, attention_dropout=dropout)), batch)
 
 
+def gemma2(batch=4):
+    """It caps its logits, and ties its head to its embedding."""
+    from transformers import Gemma2Config, Gemma2ForCausalLM
+
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        config = Gemma2Config(**_DECODER, head_dim=8, sliding_window=8, final_logit_softcapping=0.5)
+        return _language(Gemma2ForCausalLM(config).train(), batch)
+
+
 def _mixtral(batch, dropout):
     from transformers import MixtralConfig, MixtralForCausalLM
 

@@ -186,6 +186,13 @@ class Apply(Target):
         self.owner = owner
 
 
+class StageLocal(torch.autograd.Function):
+    """A function whose results must not leave their stage: each stage that reads one calls the function itself.
+
+    Their readers do their backward's work in forward, and so are never recomputed.
+    """
+
+
 class Whole(Target):
     """A call that stays one step when the graph that holds it is recorded."""
 

@@ -114,6 +114,10 @@ class Step:
     def is_guard(self) -> bool:
         return self.func in graph_ops.GUARDS
 
+    @property
+    def is_stage_local(self) -> bool:
+        return isinstance(self.func, graph_ops.Apply) and issubclass(self.func.owner, graph_ops.StageLocal)
+
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Its args and kwargs, with a `Value` for each tensor, and a `LiveNumber` for a number that will change."""
         return _StepArguments(self.inputs)(self.effect.signature.arguments)

@@ -1,9 +1,8 @@
 """What could run in place of a hot op or chain, and whether it is faster and gives the same numbers."""
 
 import functools
-import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,16 +11,15 @@ from fxcost.costs.counts.counting import Calls
 from fxcost.costs.time.contractions import matmul_precision
 from fxcost.costs.time.op_time import op_time
 from fxcost.hardware.device import Device
-from fxcost.ir.graphs import partial_graph
 from fxcost.ir.tape import Step, Tape
-from fxcost.kernels import fused, products, reductions
-from fxcost.kernels.chains import Site, find_chains
+from fxcost.kernels import products, reductions
+from fxcost.kernels.chains import Site, equal_sites, find_chains
 from fxcost.kernels.dispatch import backend
+from fxcost.kernels.fusing import fused_steps, register
 from fxcost.kernels.operands import random_tensor
 from fxcost.probing.rewriting import Draft
 
 aten = torch.ops.aten
-Function = Callable[..., Sequence[Tensor]]
 _SMALLEST_SHARE = 0.002
 
 
@@ -56,14 +54,11 @@ def groups_of(tape: Tape, forward: Sequence[Calls], backward: Sequence[Calls], d
     def contracts(step: Step) -> bool:
         return any(work is None or work.macs for _, work in forward[step.index])
 
-    alone = [Site((step,), step.inputs, step.outputs) for step in tape.steps if contracts(step) and _timeable(step)]
-    equal: dict[Any, list[Site]] = {}
-    for site in find_chains(tape, contracts) + alone:
-        position = {value: at for at, value in enumerate([*site.inputs, *(v for s in site.steps for v in s.outputs)])}
-        wiring = tuple((step.effect.signature, *map(position.get, step.inputs)) for step in site.steps)
-        equal.setdefault((wiring, *map(position.get, site.outputs)), []).append(site)
+    alone = [
+        Site((step,), step.inputs, step.outputs, (step,)) for step in tape.steps if contracts(step) and _timeable(step)
+    ]
     groups = []
-    for sites in equal.values():
+    for sites in equal_sites(find_chains(tape, lambda step: not contracts(step)) + alone):
         site = sites[0]
         both = [[each for step in site.steps for each in calls[step.index]] for calls in (forward, backward)]
         estimate = sum(op_time(*each, device).seconds for calls in both for each in calls)
@@ -101,14 +96,9 @@ def candidates_for(tape: Tape, group: Group, kind: str) -> list[Candidate]:
     if backend(kind) == "triton" and _triton_steps(site):
         found.append(Candidate("triton", _triton_steps))
     if not group.contracts:
-        key = _register(tape, group)
-        found.append(Candidate("inductor", functools.partial(_fused_steps, key), key))
+        key = register(tape, site)
+        found.append(Candidate("inductor", functools.partial(fused_steps, key), key))
     return found
-
-
-def function_of(tape: Tape, site: Site, steps: Sequence[Step]) -> Function:
-    """`steps` as a function from the site's inputs to its outputs, outside any checkpoint."""
-    return partial_graph(tape, steps, site.inputs, site.outputs, dict.fromkeys(steps, ())).forward
 
 
 def data_for(site: Site, device: torch.device, *, positive: bool) -> list[Tensor]:
@@ -132,32 +122,6 @@ def _label(site: Site) -> str:
     shapes = [value.spec for value in site.inputs]
     shown = shapes[:2] if len(site.steps) == 1 else [max(shapes, key=lambda spec: spec.numel)]
     return " ".join([", ".join(names[:6]) + ", …" * (len(names) > 6), *map(str, shown)])
-
-
-def key_of(tape: Tape, site: Site) -> str:
-    """It follows from all that the site computes, and so holds in another process."""
-    graph = partial_graph(tape, site.steps, site.inputs, site.outputs, dict.fromkeys(site.steps, ()))
-    layouts = [(value.spec, value.requires_grad) for value in site.inputs + site.outputs]
-    text = repr((graph.code, [step.effect.calls for step in site.steps], layouts))
-    return f"{site.steps[-1].op}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
-
-
-def _register(tape: Tape, group: Group) -> str:
-    site = group.sites[0]
-    key, needs = key_of(tape, site), tuple(value.requires_grad for value in site.inputs)
-    inputs, outputs = (tuple(value.spec for value in values) for values in (site.inputs, site.outputs))
-    differentiable = tuple(value.requires_grad for value in site.outputs)
-    flops = group.forward.flops, group.backward.flops
-    fused.register_chain(
-        key, fused.Chain(function_of(tape, site, site.steps), inputs, needs, outputs, differentiable, *flops)
-    )
-    return key
-
-
-def _fused_steps(key: str, site: Site) -> list[Step]:
-    draft = Draft(site.steps[-1], autocast=False)
-    draft.call(fused.fused, key, *site.inputs)
-    return draft.giving(site.outputs) + list(site.views)
 
 
 def _triton_steps(site: Site) -> list[Step]:

@@ -1,71 +1,89 @@
 """A chain of memory-bound ops, compiled by Inductor, as one custom op.
 
-The op saves its inputs alone. Its backward is a second kernel that forms the chain's intermediates again on its
-way, which costs less than reading them from memory, and makes what the op holds known without running it.
+The op saves only some of its inputs and outputs. Its backward is a second kernel that forms the chain's intermediates
+again on its way, which costs less than reading them from memory, and makes what the op holds known without running it.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxcost.costs.counts.registry import rule
 from fxcost.costs.counts.work import Work
 from fxcost.errors import GuardError, UsageError
 from fxcost.ir.specs import OpCall, TensorSpec
-from fxcost.torch_compat.internals import inductor_compile
+from fxcost.kernels.compiling import Compiled, Function, empty, laid_out
+
+_AGAIN = "Run FuseKernels or SelectKernels again"
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, kw_only=True)
 class Chain:
-    function: Callable[..., Sequence[Tensor]]
+    function: Function  # of the inputs and then, for each output, None or what it is known to be
     inputs: tuple[TensorSpec, ...]
-    needs: tuple[bool, ...]  # which inputs get a gradient
     outputs: tuple[TensorSpec, ...]
+    needs: tuple[bool, ...]  # which inputs get a gradient
     differentiable: tuple[bool, ...]  # which outputs have one
+    saved: tuple[int, ...]  # positions among the inputs and then the outputs
+    twins: Mapping[int, int]  # from an input to an earlier one that has the same gradient
     forward_flops: int
     backward_flops: int
-    _compiled: dict[Any, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.forward, self.backward = Compiled(self._forward), Compiled(self._backward)
+        self.wanted = [at for at, need in enumerate(self.needs) if need and at not in self.twins]
 
     @property
     def gradients(self) -> list[TensorSpec]:
-        """Each is laid out as its input, where that is dense."""
-        wanted = (spec for spec, need in zip(self.inputs, self.needs, strict=True) if need)
-        return [spec if spec.dense else TensorSpec.contiguous(spec.shape, spec.dtype) for spec in wanted]
-
-    def run(self, tensors: list[Tensor], *, backward: bool) -> list[Tensor]:
-        """A kernel is compiled for the strides that it first meets, since a gradient's are not known before."""
-        key = (backward, tensors[0].device, *((x.shape, x.stride(), x.dtype) for x in tensors))
-        if key not in self._compiled:
-            self.check(tensors)
-            examples = [_empty(TensorSpec.of(tensor), tensor.device) for tensor in tensors]
-            # A thread of its own has autograd on and no modes, whatever state the op is called in.
-            with ThreadPoolExecutor(1) as pool:
-                compiling = pool.submit(_compile, self._backward if backward else self._forward, examples)
-                self._compiled[key] = compiling.result()
-        taken = {tensor.untyped_storage().data_ptr() for tensor in tensors}
-        return [_own(result, taken) for result in self._compiled[key](*tensors)]
+        """Those that backward forms. Each is laid out as its input, where that is dense."""
+        specs = (self.inputs[at] for at in self.wanted)
+        return [spec if spec.dense else TensorSpec.contiguous(spec.shape, spec.dtype) for spec in specs]
 
     def check(self, tensors: Sequence[Tensor]) -> None:
-        for tensor, spec in zip(tensors, self.inputs, strict=False):
+        for tensor, spec in zip(tensors, self.inputs, strict=True):
             if (tensor.shape, tensor.dtype) != (spec.shape, spec.dtype):
-                found = TensorSpec.of(tensor)
-                raise GuardError(f"A kernel was compiled for {spec}, not {found}. Run SelectKernels again.")
+                raise GuardError(f"A kernel was compiled for {spec}, not {TensorSpec.of(tensor)}. {_AGAIN}.")
 
     def _forward(self, *inputs: Tensor) -> list[Tensor]:
-        return [*map(_laid_out, self.function(*inputs), self.outputs)]
+        self.check(inputs)
+        return [*map(laid_out, self.function(*inputs, *(None for _ in self.outputs)), self.outputs)]
 
     def _backward(self, *tensors: Tensor) -> list[Tensor]:
-        inputs = [tensor.detach().requires_grad_(need) for tensor, need in zip(tensors, self.needs, strict=False)]
-        outputs = [out for out, has in zip(self.function(*inputs), self.differentiable, strict=True) if has]
-        wanted = [tensor for tensor in inputs if tensor.requires_grad]
-        grads = torch.autograd.grad(outputs, wanted, tensors[len(inputs) :], materialize_grads=True)
-        return [*map(_laid_out, grads, self.gradients)]
+        saved, seeds = dict(zip(self.saved, tensors, strict=False)), tensors[len(self.saved) :]
+        inputs = [
+            (saved[at].detach() if at in saved else _unread(spec, seeds[0].device)).requires_grad_(need)
+            for at, (spec, need) in enumerate(zip(self.inputs, self.needs, strict=True))
+        ]
+        known = (saved.get(len(inputs) + at) for at in range(len(self.outputs)))
+        outputs = [out for out, has in zip(self.function(*inputs, *known), self.differentiable, strict=True) if has]
+        grads = torch.autograd.grad(outputs, [inputs[at] for at in self.wanted], seeds, materialize_grads=True)
+        return [*map(laid_out, grads, self.gradients)]
+
+
+def _unread(spec: TensorSpec, device: torch.device) -> Tensor:
+    """For an input on whose values no gradient depends. It is dead code, and never allocated."""
+    layout = spec if spec.dense else TensorSpec.contiguous(spec.shape, spec.dtype)
+    return empty(layout, device).fill_(math.nan if spec.dtype.is_floating_point else 0)
+
+
+class _Known(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, computed: Tensor, known: Tensor) -> Tensor:
+        return known.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def known_as(computed: Tensor, known: Tensor | None) -> Tensor:
+    """`computed`, with its values taken from `known`, so that backward need not form them again."""
+    return computed if known is None else _Known.apply(computed, known)
 
 
 _chains: dict[str, Chain] = {}
@@ -78,51 +96,25 @@ def register_chain(key: str, chain: Chain) -> None:
 
 def chain_of(key: str) -> Chain:
     if key not in _chains:
-        raise UsageError(f"The kernel {key!r} was compiled in another process. Run SelectKernels in this one.")
+        raise UsageError(f"The kernel {key!r} was compiled in another process. {_AGAIN} in this one.")
     return _chains[key]
-
-
-def _compile(function: Callable[..., list[Tensor]], examples: list[Tensor]) -> Callable[..., Any]:
-    graph = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
-    graph.graph.eliminate_dead_code()
-    graph.recompile()
-    with torch.no_grad():
-        return inductor_compile(graph, examples)
-
-
-def _empty(spec: TensorSpec, device: torch.device) -> Tensor:
-    return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=device)
-
-
-def _laid_out(tensor: Tensor, spec: TensorSpec) -> Tensor:
-    if tensor.stride() == spec.stride:
-        return tensor
-    return _empty(spec, tensor.device).copy_(tensor)
-
-
-def _own(tensor: Tensor, taken: set[int]) -> Tensor:
-    """An op's results must share no memory with its inputs or each other."""
-    if tensor.untyped_storage().data_ptr() in taken:
-        tensor = tensor.clone()
-    taken.add(tensor.untyped_storage().data_ptr())
-    return tensor
 
 
 def _forward_shapes(key: str, inputs: list[Tensor]) -> list[Tensor]:
     chain_of(key).check(inputs)
-    return [_empty(spec, inputs[0].device) for spec in chain_of(key).outputs]
+    return [empty(spec, inputs[0].device) for spec in chain_of(key).outputs]
 
 
-def _backward_shapes(key: str, inputs: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
-    return [_empty(spec, inputs[0].device) for spec in chain_of(key).gradients]
+def _backward_shapes(key: str, saved: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
+    return [empty(spec, grads[0].device) for spec in chain_of(key).gradients]
 
 
 # `torch.library.custom_op` would add a tenth of a millisecond to each call.
 _library, _ANY = torch.library.Library("fxcost", "FRAGMENT"), "CompositeExplicitAutograd"
 _library.define("fused(str key, Tensor[] inputs) -> Tensor[]")
-_library.define("fused_backward(str key, Tensor[] inputs, Tensor[] grads) -> Tensor[]")
-_library.impl("fused", lambda key, inputs: chain_of(key).run(inputs, backward=False), _ANY)
-_library.impl("fused_backward", lambda key, inputs, grads: chain_of(key).run(inputs + grads, backward=True), _ANY)
+_library.define("fused_backward(str key, Tensor[] saved, Tensor[] grads) -> Tensor[]")
+_library.impl("fused", lambda key, inputs: chain_of(key).forward(inputs), _ANY)
+_library.impl("fused_backward", lambda key, saved, grads: chain_of(key).backward(saved + grads), _ANY)
 torch.library.register_fake("fxcost::fused", _forward_shapes, lib=_library)
 torch.library.register_fake("fxcost::fused_backward", _backward_shapes, lib=_library)
 
@@ -142,7 +134,8 @@ class Fused(torch.autograd.Function):
         ctx.key, chain = key, chain_of(key)
         outputs = torch.ops.fxcost.fused.default(key, list(inputs))
         ctx.mark_non_differentiable(*(out for out, has in zip(outputs, chain.differentiable, strict=True) if not has))
-        ctx.save_for_backward(*inputs)
+        tensors = (*inputs, *outputs)
+        ctx.save_for_backward(*(tensors[at] for at in chain.saved))
         return tuple(outputs)
 
     @staticmethod
@@ -150,13 +143,14 @@ class Fused(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         chain = chain_of(ctx.key)
         seeds = [grad for grad, has in zip(grads, chain.differentiable, strict=True) if has]
-        found = iter(torch.ops.fxcost.fused_backward.default(ctx.key, list(ctx.saved_tensors), seeds))
-        return None, *(next(found) if need else None for need in chain.needs)
+        formed = torch.ops.fxcost.fused_backward.default(ctx.key, list(ctx.saved_tensors), seeds)
+        found = dict(zip(chain.wanted, formed, strict=True))
+        return None, *(found.get(chain.twins.get(at, at)) for at in range(len(chain.needs)))
 
 
 def fused(key: str, *inputs: Tensor) -> tuple[Tensor, ...]:
     """What a graph calls."""
     needs = chain_of(key).needs
     if torch.is_grad_enabled() and any(x.requires_grad and not need for x, need in zip(inputs, needs, strict=True)):
-        raise GuardError(f"An input of the kernel {key!r} now needs a gradient. Run SelectKernels again.")
+        raise GuardError(f"An input of the kernel {key!r} now needs a gradient. {_AGAIN}.")
     return Fused.apply(key, *inputs)

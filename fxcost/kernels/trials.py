@@ -1,6 +1,7 @@
 """Racing the candidates for one site: a challenger wins only if it agrees, and is faster beyond the noise."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,9 @@ from torch import Tensor
 
 from fxcost.ir.specs import TensorSpec
 from fxcost.ir.tape import Tape
-from fxcost.kernels.candidates import Candidate, Function, Group, candidates_for, data_for, function_of, key_of
+from fxcost.kernels.candidates import Candidate, Group, candidates_for, data_for
+from fxcost.kernels.compiling import Function, NotCompiled
+from fxcost.kernels.fusing import function_of, key_of
 from fxcost.kernels.hot_ops import failure_of, fits, undisturbed
 from fxcost.kernels.operands import random_tensor
 from fxcost.kernels.stopwatch import Stopwatch, Times
@@ -109,7 +112,9 @@ def _entries(tape: Tape, group: Group, candidates: list[Candidate], stopwatch: S
     runs, problems = {0: own}, {}
     for at, candidate in enumerate(candidates[1:], 1):
         try:
-            run = _prepared(function_of(tape, site, candidate.draft(site)), inputs)
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", NotCompiled)
+                run = _prepared(function_of(tape, site, candidate.draft(site)), inputs)
         except Exception as error:  # compilers fail in many ways
             problems[at] = f"failed to compile or run: {failure_of(error)}"
         else:

@@ -1,11 +1,12 @@
 """The passes that `fuse=True` stands for."""
 
+from fxcost.passes import ChunkLoss, FuseKernels
 from fxcost.recipe.rewrites import Pass
 
 
 def fusing_passes() -> tuple[Pass, ...]:
     """They come last in a recipe."""
-    return ()
+    return ChunkLoss(), FuseKernels()
 
 
 def with_fusing(passes: tuple[Pass, ...]) -> tuple[Pass, ...]:

@@ -154,7 +154,8 @@ class Dataflow:
                     out.storage in self.written and out.storage is not value.storage for out in step.outputs
                 ):
                     valid[self.born[value] + 1 : at + 1] = False
-                if value in self.born and step.op.startswith("as_strided"):
+                local = value.producer is not None and value.producer.is_stage_local
+                if value in self.born and (local or step.op.startswith("as_strided")):
                     valid[self.born[value] + 1 : at + 1] = False
             for value in step.writes:
                 writes[value.storage].append(at)
@@ -185,7 +186,11 @@ class Dataflow:
                 continue
             is_view = bool(step.outputs) and all(value.storage.kind != "activation" for value in step.outputs)
             weighted = any(value.requires_grad or value.storage.kind == "param" for value in values)
-            if is_view or not (weighted or _is_heavy(step) or not (step.outputs or step.is_guard)):
+            if (
+                is_view
+                or step.is_stage_local
+                or not (weighted or _is_heavy(step) or not (step.outputs or step.is_guard))
+            ):
                 count = 1 + sum(behind[value.producer] for value in step.inputs if value.producer)
                 if count <= MOST_REMADE:
                     behind[step] = count

@@ -49,7 +49,8 @@ def replayable(flow: Dataflow) -> tuple[list[bool], list[bool]]:
     def can_replay(step: Step) -> bool:
         changing = [v.storage for v in step.inputs if v.storage in flow.written and v.storage.kind != "activation"]
         private = all(storage.kind == "buffer" and touches[storage] == 1 for storage in changing)
-        return private and not step.regions and bool(step.outputs or step.is_guard)
+        once = any(value.producer and value.producer.is_stage_local for value in step.inputs)
+        return private and not once and not step.regions and bool(step.outputs or step.is_guard)
 
     return list(map(can_replay, flow.ops)), opens
 

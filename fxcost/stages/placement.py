@@ -75,9 +75,12 @@ def place(ops: Sequence[tuple[str, str]], planned: Sequence[PlannedStage | Stage
     count, steps = len(flow.ops), flow.tape.steps
     keys = _keys((step.module, step.op) for step in steps)
     found = {key: flow.position[step] for key, step in zip(keys, steps, strict=True) if step in flow.position}
+    # A module whose ops all have other names now, as a head has that is not taken in pieces, is still in its place.
+    known = {module for module, _, _ in found.keys() & set(_keys(ops))}
+    renamed = {step.module: flow.position[step] for step in reversed(flow.ops) if step.module not in known}
     following = [count]  # for each planned op, the position of the first from there on that is still here
     for key in reversed(_keys(ops)):
-        following.append(found.get(key, following[-1]))
+        following.append(found.get(key, min(renamed.get(key[0], count), following[-1])))
     following.reverse()
 
     homes: dict[int, set[int]] = {}

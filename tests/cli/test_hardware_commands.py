@@ -13,7 +13,7 @@ from fxcost.hardware import probes
 from fxcost.hardware.catalogue import catalogue, resolve_device
 from fxcost.hardware.device import factors_of
 from fxcost.hardware.factors import FACTORS
-from fxcost.kernels import fused
+from fxcost.kernels import compiling
 from fxcost.kernels.stopwatch import Stopwatch, Times
 
 FACTORY = """
@@ -40,7 +40,7 @@ def test_devices_lists_the_catalogue_in_80_columns(capsys):
 
 
 def test_measure_then_analyze(capsys, monkeypatch):
-    monkeypatch.setattr(fused, "inductor_compile", lambda graph, _: graph)
+    monkeypatch.setattr(compiling, "inductor_compile", lambda graph, _: graph)
     assert main(["measure", "mine.py:make", "--device", "cpu", "-o", "m.json", "--share", "1", "--compile"]) == 0
     shown = capsys.readouterr().out
     assert "100% of it measured" in shown

@@ -8,7 +8,7 @@ from torch import nn
 import fxcost
 from fxcost.errors import FxcostWarning
 from fxcost.ir import annotations
-from fxcost.kernels import candidates, fused
+from fxcost.kernels import candidates, compiling, fused
 from fxcost.kernels.stopwatch import Stopwatch, Times
 from fxcost.passes import SelectKernels, ShapeProp
 from tests import zoo
@@ -38,7 +38,7 @@ def no_chains(monkeypatch):
 @pytest.fixture
 def uncompiled(monkeypatch):
     """Chains run as the graphs that Inductor would be given, which saves its seconds."""
-    monkeypatch.setattr(fused, "inductor_compile", lambda graph, _: graph)
+    monkeypatch.setattr(compiling, "inductor_compile", lambda graph, _: graph)
 
 
 @pytest.fixture
@@ -147,7 +147,7 @@ def test_a_candidate_that_fails_to_compile_is_reported_and_skipped(challenger, m
     def fail(*_, **__):
         raise RuntimeError("no C++ compiler")
 
-    monkeypatch.setattr(fused, "inductor_compile", fail)
+    monkeypatch.setattr(compiling, "inductor_compile", fail)
     with pytest.warns(FxcostWarning, match=r"silu, mul.*inductor is skipped.*no C"):
         assert not select(*gated()).modified
 
@@ -156,7 +156,7 @@ def test_a_candidate_with_a_wrong_gradient_is_reported_and_skipped(challenger, m
     def skewed(graph, _):
         return lambda *tensors: [out * (1.01 if len(tensors) > 2 else 1) for out in graph(*tensors)]
 
-    monkeypatch.setattr(fused, "inductor_compile", skewed)
+    monkeypatch.setattr(compiling, "inductor_compile", skewed)
     with pytest.warns(FxcostWarning, match="differ from ATen"):
         assert not select(*gated()).modified
 
@@ -188,7 +188,7 @@ def test_triton_takes_the_place_of_products_and_reductions(uncompiled, challenge
     assert targets(graph).count("matmul.default") == 9
     torch.testing.assert_close(gradients(graph, layers, args), gradients(model, layers, args))
     assert fxcost.flop_count(graph, *args)[0] == fxcost.flop_count(model, *args)[0]
-    monkeypatch.setattr(fused, "inductor_compile", None)
+    monkeypatch.setattr(compiling, "inductor_compile", None)
     with pytest.warns(FxcostWarning, match="inductor is skipped"):
         graph = select(lambda x: x.amax(1, keepdim=True), args).graph_module
     assert "reduce.default" in targets(graph)

@@ -13,7 +13,7 @@ from torch.fx.passes.infra.pass_manager import PassManager
 import fxcost
 from fxcost import passes
 from fxcost.errors import FxcostWarning, PlanError, UsageError
-from fxcost.kernels import fused, trials
+from fxcost.kernels import compiling, trials
 from fxcost.passes import select_kernels
 from tests import zoo
 from tests.runtime.ranks import assert_same_gradients, make_plan, mse, on_ranks, unsplit
@@ -156,7 +156,7 @@ def check_training():
 
 def check_own_rewrites(path):
     # The stopwatch is rigged so that the ranks disagree on every race.
-    fused.inductor_compile = lambda graph, _: graph
+    compiling.inductor_compile = lambda graph, _: graph
     trials.Trial.winner = property(lambda trial: trial.entries[-1 if dist.get_rank() else 0])
     select_kernels.hottest = lambda groups, share: groups
     model, x = Distances(), torch.randn(8, 32, 16)

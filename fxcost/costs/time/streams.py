@@ -16,6 +16,7 @@ from fxcost.torch_compat.internals import OpOverload, op_name, written_arguments
 # The first pattern that matches an op's whole name gives its family. What matches none is pointwise.
 _FAMILIES = (
     ("free", r"(new_)?empty(_like|_strided|_permuted)?|_unsafe_view|lift_fresh|resize_|set_|sym_\w+|is_same_size"),
+    ("free", r"new_sum"),
     ("fill", r"(new_)?(zeros|ones|full)(_like)?|fill_?|zero_|arange|scalar_tensor|nll_loss\w*_backward"),
     ("batch_norm", r"\w*batch_norm\w*"),
     ("norm", r"\w*(layer|rms|group|weight)_norm\w*"),

@@ -1,0 +1,26 @@
+"""The load of a kernel that Inductor generates for a chain of memory-bound ops."""
+
+from fxcost.costs.time.load import Load, stored_bytes
+from fxcost.hardware.device import Device
+from fxcost.ir.specs import OpCall
+
+COMPILED = frozenset({"fxcost::fused", "fxcost::fused_backward", "fxcost::loss_rows"})
+_CACHED_ROW = 2**16  # bytes, up to which a row is still in cache when a kernel passes over it again
+_HOST_CALLS = 4  # the autograd function, the op, Inductor's wrapper and the launch
+
+
+def compiled_load(call: OpCall, flops: int, device: Device) -> Load:
+    """It reads each operand and writes each result once, at the rate of a pointwise op, but for two kinds of sum.
+
+    The gradient of a weight, which is a sum over all rows, is a second kernel that reads the operands again.
+    A softmax passes over a row of logits three times: for its maximum, its sum and its result.
+    """
+    read, kernels = sum(map(stored_bytes, call.inputs)), 1
+    largest = max(call.inputs, key=stored_bytes)
+    if call.arg("grads") and any(spec.numel * 16 <= largest.numel for spec in call.results):
+        read, kernels = 2 * read, 2
+    elif call.op.__name__.startswith("loss_rows") and largest.shape[-1] * largest.dtype.itemsize > _CACHED_ROW:
+        read *= 3
+    traffic = read + sum(spec.nbytes for spec in call.results)
+    arithmetic = {"transcendental": flops / device.peak_flops("fp32")}
+    return Load(arithmetic, {"pointwise": traffic / device.bandwidth}, traffic, kernels, host={"launch": _HOST_CALLS})

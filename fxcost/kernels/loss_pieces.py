@@ -1,0 +1,183 @@
+"""What a graph calls to take a linear layer and its cross-entropy in pieces.
+
+A piece forms its logits, its loss and its gradients at once, for a loss whose own gradient is 1. Backward only scales
+them. The pieces of one stage add their gradients of the weight into one sum, which `WeightGradient` owns. The graph
+does not know of those writes, and so can be cut between two pieces: each stage then has a sum of its own.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+from fxcost.costs.counts.registry import rule
+from fxcost.costs.counts.work import FREE, Work, contraction
+from fxcost.errors import GuardError, UsageError
+from fxcost.ir.graph_ops import StageLocal
+from fxcost.ir.specs import OpCall
+from fxcost.kernels import loss_rows  # noqa: F401 (it defines the op)
+
+own = torch.ops.fxcost
+
+
+def token_weights(target: Tensor, class_weights: Tensor | None, classes: int, ignore_index: int) -> Tensor:
+    """What each token counts for. Looking that up also refuses a label that is no class."""
+    counted = target != ignore_index
+    table = target.new_ones(classes, dtype=torch.float32) if class_weights is None else class_weights
+    weights = table.index_select(0, torch.where(counted, target, 0)) * counted
+    return weights.to(torch.promote_types(weights.dtype, torch.float32))
+
+
+def mean_of(total: Tensor, weights: Tensor) -> Tensor:
+    """As in torch, the mean of no tokens is NaN, and its gradients are 0."""
+    count = weights.sum()
+    nothing = count == 0
+    return (total / count.masked_fill(nothing, 1)).masked_fill(nothing, math.nan)
+
+
+class CastWeight(StageLocal):
+    """Autocast's copy of the weight, made once for all of a stage's pieces."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, dtype: torch.dtype, trains: bool, summed: bool) -> Tensor:
+        _check_summed(trains and ctx.needs_input_grad[0], summed)
+        cast = weight.to(dtype)
+        ctx.mark_non_differentiable(cast)
+        return cast
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        return None, None, None, None
+
+
+class WeightGradient(StageLocal):
+    """Gives the sum, a flag for each piece that has added to it, and a tally.
+
+    Each piece's gradient for the tally is (the loss's gradient, 1), so their sum tells the factor for any number.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, pieces: int, head: int) -> tuple[Tensor, Tensor, Tensor]:
+        total, added = own.new_sum.default(weight, pieces, head)
+        ctx.mark_non_differentiable(total, added)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(total)  # so that memory is charged for it
+        ctx.total = total  # a checkpoint would put another in the place of the saved one
+        return total, added, weight.new_zeros(2, dtype=torch.promote_types(weight.dtype, torch.float32))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, _: None, __: None, tally: Tensor) -> tuple[Tensor, None, None]:
+        total, factor = ctx.total, tally[0] / tally[1]
+        if torch.compiler.is_compiling():
+            return total * factor, None, None
+        if total is None:
+            raise UsageError("A loss that is taken in pieces allows one backward for each forward. Run forward again.")
+        ctx.total = None
+        return total.detach().mul_(factor), None, None
+
+
+class LossPiece(torch.autograd.Function):
+    """`before` plus the summed loss of these tokens."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        key: str,
+        index: int,
+        trains: bool,
+        before: Tensor | None,
+        hidden: Tensor,
+        target: Tensor,
+        weights: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        class_weights: Tensor | None,
+        total: Tensor | None,
+        added: Tensor | None,
+        tally: Tensor | None,
+    ) -> Tensor:
+        for_hidden, for_bias = trains and ctx.needs_input_grad[4], trains and ctx.needs_input_grad[8]
+        _check_summed(trains and ctx.needs_input_grad[7], total is not None)
+        grad = for_hidden or for_bias or total is not None
+        logits = functional.linear(hidden, weight, None if bias is None else bias.to(weight.dtype))
+        loss, *slope = own.loss_rows.default(key, logits, target, weights, class_weights, grad)
+        del logits
+        if total is not None:
+            loss = own.add_product.default(total, slope[0].T, hidden, added, index, loss)
+        ctx.save_for_backward(slope[0] @ weight if for_hidden else None, slope[0].sum(0) if for_bias else None)
+        ctx.continues, ctx.tallies = before is not None, tally is not None
+        return loss if before is None else before + loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, bias = (None if slope is None else slope * grad for slope in ctx.saved_tensors)
+        tally = functional.pad(grad.reshape(1), (0, 1), value=1.0) if ctx.tallies else None
+        return (
+            None,
+            None,
+            None,
+            grad if ctx.continues else None,
+            hidden,
+            None,
+            None,
+            None,
+            bias,
+            None,
+            None,
+            None,
+            tally,
+        )
+
+
+def _check_summed(needs_gradient: bool, summed: bool) -> None:
+    if needs_gradient and not summed:
+        raise GuardError("The weight of the head was frozen when its loss was put in pieces. Run ChunkLoss again.")
+
+
+def _new_sum(weight: Tensor, pieces: int, head: int) -> tuple[Tensor, Tensor]:
+    """`head` keeps a compiler from taking the sums of two heads with one weight for the same."""
+    return torch.empty_like(weight), torch.zeros(pieces, dtype=torch.bool, device="cpu")
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, added: Tensor, index: int, loss: Tensor) -> Tensor:
+    """`total += a @ b`, but not a second time under a checkpoint. It hands `loss` on, so that it is never dead code."""
+    total, flags = total.data, added.data
+    if not flags[index]:
+        first = not flags.any()
+        if total.dtype == a.dtype:
+            total.addmm_(a, b, beta=0 if first else 1)
+        else:
+            _add_in_parts(total.zero_() if first else total, a, b)
+        flags[index] = True
+    return loss.clone()
+
+
+def _add_in_parts(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """Under autocast the product is narrower than the sum. In parts, it fits where the logits have just been."""
+    rows = max(1, a.numel() // (4 * b.shape[1]))
+    for part, factor in zip(total.split(rows), a.split(rows), strict=True):
+        part += factor @ b
+
+
+_library, _ANY = torch.library.Library("fxcost", "FRAGMENT"), "CompositeExplicitAutograd"
+_library.define("new_sum(Tensor weight, int pieces, int head) -> (Tensor, Tensor)")
+_library.define("add_product(Tensor total, Tensor a, Tensor b, Tensor added, int index, Tensor loss) -> Tensor")
+_library.impl("new_sum", _new_sum, _ANY)
+_library.impl("add_product", _add_product, _ANY)
+torch.library.register_fake("fxcost::new_sum", _new_sum, lib=_library)
+torch.library.register_fake("fxcost::add_product", lambda *args: torch.empty_like(args[-1]), lib=_library)
+
+
+@rule("fxcost::new_sum")
+def _free(call: OpCall) -> Work:
+    return FREE
+
+
+@rule("fxcost::add_product")
+def _product(call: OpCall) -> Work:
+    return contraction(call.arg("total").numel * call.arg("a").shape[1])
