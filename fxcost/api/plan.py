@@ -142,18 +142,25 @@ class Plan(Result):
         return self._retracer(model, passes).chained()
 
     def pipeline(
-        self, model: Any, *, weights: Any = None, loss_fn: "LossFn | None" = None, passes: "Passes" = None
+        self,
+        model: Any,
+        *,
+        weights: Any = None,
+        loss_fn: "LossFn | None" = None,
+        passes: "Passes" = None,
+        local_batches: bool = False,
     ) -> "Pipeline":
         """This rank's part of the plan, ready to train. Call it on every rank, after `init_process_group`.
 
         `weights` is a safetensors path, or a function that initialises a module; a meta model needs one.
         `loss_fn` and `passes` are needed again only for a plan loaded from a file.
+        With `local_batches`, each replica passes only its own samples, and the loss is still the whole batch's.
         """
         from fxcost.runtime.pipeline import Pipeline
 
         if loss_fn is None and self._recipe:
             loss_fn = self._recipe.loss_fn
-        return Pipeline(self._retracer(model, passes), weights, loss_fn)
+        return Pipeline(self._retracer(model, passes), weights, loss_fn, local_batches)
 
     def export(self, format: str) -> Any:
         """The cuts for another trainer, which needs a plan that cuts between modules, as `split="whole-blocks"` does.

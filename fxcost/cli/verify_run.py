@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from fxcost.api.analysis import analyze
 from fxcost.api.loading import load
@@ -79,7 +80,8 @@ def one_rank(args: argparse.Namespace, folder: str, steps: int) -> RankFigures:
     norm = max((float(grad.float().norm()) for grad in expected.values()), default=0.0)
     difference = 0.0
     for name, parameter in own.items():
-        ours, theirs = (torch.zeros(()) if g is None else g.cpu().float() for g in (parameter.grad, expected.get(name)))
+        grad = parameter.grad.full_tensor() if isinstance(parameter.grad, DTensor) else parameter.grad
+        ours, theirs = (torch.zeros(()) if g is None else g.cpu().float() for g in (grad, expected.get(name)))
         error = (ours - theirs).norm() / max(float(theirs.norm()), 1e-3 * norm, 1e-30)
         difference = max(difference, float(error.nan_to_num(torch.inf)))
     narrow = args.autocast or any(grad.dtype.itemsize < 4 for grad in expected.values())
@@ -102,6 +104,7 @@ def one_rank(args: argparse.Namespace, folder: str, steps: int) -> RankFigures:
     copies = [parameter for name, parameter in work.model.named_parameters() if name in own]
     state = [*own.values(), *copies, *pipe.state_dict().values(), *trees.flatten((work.args, work.kwargs)).tensors]
     state += trees.flatten(list(optimizer.state.values())).tensors if optimizer else []
+    state += pipe._shards.resident() if pipe._shards else []
     work.model.zero_grad()
     return RankFigures(seconds, peak_of(step, state, device), difference, 1e-1 if narrow else 1e-3)
 

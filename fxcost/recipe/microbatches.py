@@ -40,13 +40,13 @@ class Batch:
     def trace(self, inputs: Inputs, index: int) -> Tape:
         return tape_by(self._model, inputs.part(index * self.size, self.size).tree, self._recipe)
 
-    def separate(self, inputs: Inputs, index: int, part: Tape) -> tuple[Separation, list[str]]:
+    def separate(self, inputs: Inputs, index: int, part: Tape, uneven: bool = False) -> tuple[Separation, list[str]]:
         """How that micro-batch, whose tape is `part`, adds to the batch, and what to warn of. It checks the inputs."""
         axes = None
         if self.whole is None:
             given = {(t.shape, t.dtype): axis for t, axis in tensors_of(*inputs.part(0, self.size)) if axis is not None}
             axes = {v: given[key] for v in part.inputs if (key := (v.spec.shape, v.spec.dtype)) in given}
-        separation = separate(self.whole or part, part, Cut(self.count, index), axes)
+        separation = separate(self.whole or part, part, Cut(self.count, index, uneven), axes)
         check_inputs(separation, inputs.sequences_by_sample())
         counters = self._counters(inputs, index, part)
         return separation, [*warnings_of(separation, part, self.size), *map(counter_warning, counters)]

@@ -13,7 +13,10 @@ Found = TypeVar("Found")
 
 
 def together(
-    work: Callable[[], Found], device: torch.device, facts: Callable[[Found], dict[str, Any]] = lambda found: {}
+    work: Callable[[], Found],
+    device: torch.device,
+    facts: Callable[[Found], dict[str, Any]] = lambda found: {},
+    group: dist.ProcessGroup | None = None,
 ) -> Found:
     """`work()`, which sends nothing. It raises on every rank if it does on any, or if their `facts` differ.
 
@@ -27,22 +30,23 @@ def together(
         failure, digests = error, {}
     mine = _digest(list(digests.values()))
     extremes = torch.tensor([mine, -mine, failure is not None], device=device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
     highest, lowest, failed = extremes.tolist()
     if not failed and highest == -lowest:
         return found
 
-    reports: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(reports, (failure and f"{type(failure).__name__}: {failure}", digests))
+    ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+    reports: list[Any] = [None] * len(ranks)
+    dist.all_gather_object(reports, (failure and f"{type(failure).__name__}: {failure}", digests), group)
     if failure:
         raise failure
-    for rank, (problem, _) in enumerate(reports):
+    for rank, (problem, _) in zip(ranks, reports, strict=True):
         if problem:
             raise PlanError(f"Rank {rank} stopped with {problem}")
     first = reports[0][1]
-    rank, theirs = next((rank, theirs) for rank, (_, theirs) in enumerate(reports) if theirs != first)
+    rank, theirs = next((rank, theirs) for rank, (_, theirs) in zip(ranks, reports, strict=True) if theirs != first)
     message = next((message for message in first if theirs.get(message) != first[message]), "made different calls.")
-    raise PlanError(f"Ranks 0 and {rank} {message}")
+    raise PlanError(f"Ranks {ranks[0]} and {rank} {message}")
 
 
 def _digest(fact: Any) -> int:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from fxcost.errors import UsageError
 from fxcost.ir import trees
 from fxcost.runtime.agreement import together
+from fxcost.runtime.early_sums import EarlySums
 from fxcost.runtime.state import Held, Peers, added
 from fxcost.torch_compat import fsdp, leaves
 
@@ -59,9 +60,9 @@ class StepGradients:
                 each.tensor.grad = None
         self._divided = divided
 
-    def complete(self, divisor: torch.Tensor) -> None:
+    def complete(self, divisor: torch.Tensor, early: EarlySums) -> None:
         """Sum over the copies of each tensor, and call its hooks."""
-        self._sum()
+        self._sum(early)
         if self._divided:
             for grad in (each.tensor.grad for each in self._trained if each.tensor.grad is not None):
                 fsdp.local(grad).div_(divisor.to(grad.device))
@@ -93,16 +94,18 @@ class StepGradients:
                 for after in (hook for owner in owners for hook in leaves.post_accumulate_hooks(owner)):
                     after(tensor)
 
-    def _sum(self) -> None:
+    def _sum(self, early: EarlySums) -> None:
         """A gradient that is sparse wherever there is one stays so."""
         dense, sparse = self._anywhere(
-            lambda each: each.tensor.grad is not None and not each.tensor.grad.is_sparse,
+            lambda each: not (each.tensor.grad is None or each.tensor.grad.is_sparse or each.number in early.missing),
             lambda each: each.tensor.grad is not None and each.tensor.grad.is_sparse,
         )
         pending = []
         for each in (each for each in self._trained if len(each.contributors.ranks) > 1):
             tensor, grad, (ranks, group) = each.tensor, each.tensor.grad, each.contributors
-            if each.number in dense:
+            if each.number in early.numbers:
+                tensor.grad = grad if each.number in dense else None
+            elif each.number in dense:
                 if grad is None or grad.is_sparse:
                     tensor.grad = grad = torch.zeros_like(tensor) if grad is None else grad.to_dense()
                 grad = fsdp.local(grad)

@@ -11,6 +11,7 @@ from fxcost.errors import UsageError
 from fxcost.ir.tape import Tape, Value
 from fxcost.planner.schedules import SPLIT_BACKWARD
 from fxcost.records.mesh import Coordinates
+from fxcost.runtime.local_batches import SharedValues
 from fxcost.runtime.prelude import Guards, Prelude, Tensors, make_ready
 from fxcost.runtime.retracing import Retracer
 from fxcost.runtime.shards import Shards
@@ -22,12 +23,15 @@ from fxcost.stages.dataflow import Dataflow
 from fxcost.stages.deferral import Deferral
 from fxcost.stages.modules import stage_module
 
+_MAY_BE_SPARSE = ("embedding", "embedding_bag", "gather")  # the gradient that they give their table
+
 
 class ThisProcess(NamedTuple):
     at: Coordinates
     device: torch.device
     group: dist.ProcessGroup | None  # its pipeline
     shards: Shards | None  # where the plan shards or splits parameters
+    local_batches: bool  # whether other replicas have samples that this one does not see
 
 
 class MicrobatchGraph:
@@ -59,7 +63,11 @@ class MicrobatchGraph:
         tape, self._extras = patched(tape, separation.patches, self.guards.steps, results)
         self.tape = retracer.with_own_rewrites(tape)
         wanted = [each for each in (*self._extras, share and share.divisor) if isinstance(each, Value)]
-        self._of_the_whole = Prelude(whole, wanted, (), device) if whole and wanted else None
+        self._of_the_whole = self.shared = None
+        if whole and wanted and separation.axis and process.local_batches:
+            self.shared = SharedValues(whole, wanted, separation.axis, device)
+        elif whole and wanted:
+            self._of_the_whole = Prelude(whole, wanted, (), device)
 
         self.flow = flow = Dataflow(self.tape, self.tape.outputs, self.tape.outputs[:1] if share else None)
         if tape.grad and not flow.results[0].requires_grad:
@@ -68,6 +76,8 @@ class MicrobatchGraph:
         identity = process.shards.identity if process.shards else lambda value: id(value.tensor)
         trained = (value for value in flow.last_grad if value.storage.kind == "param" and value.tensor is not None)
         self.trained = {identity(tape.state.get(value.name, value)) for value in trained}
+        looked_up = (value for step in flow.ops if step.op in _MAY_BE_SPARSE for value in step.inputs)
+        self.looked_up = {identity(value) for value in looked_up if value.storage.kind == "param"}
         self.changed = {identity(value) for value in self.tape.state.values() if value.storage in flow.written}
         self._cuts, self._regions = retracer.place(flow)
         crossing = [flow.crossing(cut) for cut in self._cuts[1:-1]]
@@ -103,9 +113,17 @@ class MicrobatchGraph:
         return self._of_the_whole(inputs) if self._of_the_whole else {}
 
     def bind(
-        self, inputs: Tensors, factors: Mapping[Count, torch.Tensor], whole: Mapping[Value, torch.Tensor], parts: int
+        self,
+        inputs: Tensors,
+        factors: Mapping[Count, torch.Tensor],
+        whole: Mapping[Value, torch.Tensor],
+        parts: int,
+        fixed: torch.Tensor | None,
     ) -> "Microbatch":
-        """`factors` has each count of this micro-batch, over the mean of all micro-batches' own."""
+        """`factors` has each count of this micro-batch, over the mean of all micro-batches' own.
+
+        `fixed` takes the place of a divisor that the trace has as a plain number.
+        """
 
         def number(weight: Weight) -> torch.Tensor:
             scale = torch.full((), weight.scale, dtype=torch.float64, device=self._process.device)
@@ -115,7 +133,7 @@ class MicrobatchGraph:
         weight = None
         if share := self.share:
             divisor = whole[share.divisor].double().reshape(()) if isinstance(share.divisor, Value) else share.divisor
-            weight = number(share.weight) / (parts * divisor)
+            weight = number(share.weight) / (parts * (divisor if fixed is None else fixed))
         return Microbatch(self, dict(zip(self.tape.inputs, (*inputs, *extras), strict=True)), weight, parts)
 
 

@@ -20,8 +20,10 @@ from fxcost.records.files import PathLike
 from fxcost.records.limits import finite_number
 from fxcost.runtime import state as copies
 from fxcost.runtime.agreement import together
+from fxcost.runtime.early_sums import EarlySums, of_parameter
 from fxcost.runtime.failures import StageFailed, first_error
 from fxcost.runtime.gradients import InputGradients, LostGradients, StepGradients
+from fxcost.runtime.local_batches import repeated
 from fxcost.runtime.masters import Masters
 from fxcost.runtime.microbatch import ThisProcess
 from fxcost.runtime.program import Work
@@ -41,9 +43,14 @@ _SAMPLED = 256  # elements of each input that the ranks compare
 
 
 class Pipeline:
-    """It comes from `Plan.pipeline`. Every rank makes the same calls, in the same order, with the same batch."""
+    """It comes from `Plan.pipeline`. Every rank makes the same calls, in the same order, with the same batch.
 
-    def __init__(self, retracer: Retracer, weights: Any, loss_fn: Callable[..., Any] | None) -> None:
+    With `local_batches`, each replica has a batch of its own.
+    """
+
+    def __init__(
+        self, retracer: Retracer, weights: Any, loss_fn: Callable[..., Any] | None, local_batches: bool = False
+    ) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise UsageError("There is no process group. Start under torchrun, and call init_process_group first.")
         plan, model = retracer.plan, retracer.model
@@ -70,11 +77,18 @@ class Pipeline:
         facts = plan.schedule, plan.microbatch_size, plan.autocast, plan.fingerprint, layout
         sharing = mesh.shape, plan.shard, plan.has_master_weights, plan.blocks, plan.split_weights, plan.summed_weights
         other = "hold different plans. Make the plan once, save it, and load that file on every rank."
-        state = together(check, self._device, lambda _: {other: (facts, sharing)})
+        state = together(
+            check,
+            self._device,
+            lambda _: {other: (facts, sharing), "differ in local_batches. Give all the same.": bool(local_batches)},
+        )
         group = copies.group_along(mesh, "pipeline")
         dist.all_reduce(torch.zeros(1, device=self._device), group=group)  # NCCL's first call needs all
         self._tensor_group = (copies.group_along(mesh, "tensor") or dist.group.WORLD) if mesh.tensor > 1 else None
-        self._input_peers = copies.peers_in(mesh, range(mesh.pipeline), ("replicate", "shard"))
+        local = bool(local_batches) and mesh.data_parallel > 1
+        self._replicas = copies.peers_along(mesh, "replicate", "shard")
+        self._one_replica = copies.peers_along(mesh, "pipeline", "tensor")
+        self._input_peers = copies.peers_along(mesh, "pipeline", *(() if local else ("replicate", "shard")))
         stale = SavingHook.remove_from(model)
         self._held = copies.held_here(plan, state)
         seed = torch.tensor([_draw() if callable(weights) else 0], device=self._device)
@@ -87,7 +101,7 @@ class Pipeline:
         else:
             together(lambda: materialise(model, self._held, weights, self._device, int(seed)), self._device)
         copies.copy_from_leader(self._held)
-        self._process = ThisProcess(mesh.coordinates(dist.get_rank()), self._device, group, self._shards)
+        self._process = ThisProcess(mesh.coordinates(dist.get_rank()), self._device, group, self._shards, local)
         self._programs = Programs(retracer, self._process)
         self._state, self._known = state, set(map(id, state.values()))
         self._saved = set(model.state_dict() if isinstance(model, torch.nn.Module) else state)
@@ -98,14 +112,27 @@ class Pipeline:
             self._saving.inherit(stale)
         else:
             self._saving.left_behind(frozen_too=True)
+        self._stages_of: dict[str, list[int]] = {}
+        for index, stage in enumerate(plan.stages):
+            for name in stage.state:
+                self._stages_of.setdefault(name, []).append(index)
         self._lost: LostGradients | None = None
         self._raised = self._out_of_step = False
+
+    @property
+    def replica(self) -> int:
+        """Which share of the batch this process works on: the `rank` of a `DistributedSampler`."""
+        return self._retracer.plan.mesh.replica(self._process.at)
+
+    @property
+    def replicas(self) -> int:
+        """The `num_replicas` of a `DistributedSampler`."""
+        return self._retracer.plan.data_parallel
 
     def step(self, args: Any = (), kwargs: Mapping[str, Any] | None = None, *, target: Any = None) -> torch.Tensor:
         """Forward and backward over the whole batch. Adds its gradient to `.grad`, and returns its loss."""
         self._get_ready()
         self._check_gradients()
-        assert self._input_peers is not None
         given = InputGradients((args, kwargs, target), len(self._known), self._input_peers)
         args, kwargs, target = given.inputs
         with torch.enable_grad():
@@ -113,11 +140,12 @@ class Pipeline:
         trained = [*(each for each in self._held if id(each.tensor) in work.trained), *given.held]
         weights = self._masters.of(trained)
         gradients = StepGradients(weights, trained, len(self._known) + len(given.held), work.divides_late, self._device)
+        early = self._early_sums(work, weights, trained)
         try:
             with leaves.hooks_suspended(each.tensor for each in trained), self._masters.collecting(trained):
-                shares = self._run(work, backward=True)
+                shares = self._run(work, early)
             loss, count = self._total(work, shares)
-            gradients.complete(count)
+            gradients.complete(count, early)
         except BaseException as error:
             gradients.abandon()
             if not gradients.reversible:
@@ -138,12 +166,12 @@ class Pipeline:
         """
         self._get_ready()
         work = self._prepare(args, kwargs, target, backward=False)
-        found = self._run(work, backward=False)
+        found = self._run(work, None)
         if work.loss_dtype:
             return self._total(work, found)[0]
         plan = self._retracer.plan
-        if plan.data_parallel > 1:
-            group = copies.group_along(plan.mesh, "replicate", "shard")
+        if plan.data_parallel > 1 and not self._process.local_batches:
+            group = self._replicas.group
             if self._process.at.pipeline == plan.stages[-1].rank:
                 gathered: list[Any] = [None] * plan.data_parallel
                 dist.all_gather_object(
@@ -224,24 +252,55 @@ class Pipeline:
             self._lost = None
 
     def _prepare(self, args: Any, kwargs: Any, target: Any, backward: bool) -> Work:
+        local = self._process.local_batches
         facts: dict[str, Any] = {}
+        of_batch = {} if local else facts  # what the ranks that share a batch must agree on
 
         def prepare() -> Work:
             self._follow_the_state()
             inputs, loss_fn = self._inputs(args, kwargs, target, backward)
             with self._sharing_tensors(), self._shards.standing_in() if self._shards else contextlib.nullcontext():
-                work, mode = self._programs.work(inputs, loss_fn, backward)
+                work, mode = self._programs.work(
+                    repeated(inputs, self.replicas) if local else inputs, loss_fn, backward
+                )
             if work.trained - self._known:
                 raise UsageError(
                     "The loss or a pass trains a parameter that is not the model's. Register it on the model."
                 )
             tensors = [tensor for tensor, _ in tensors_of(inputs.tree)]
-            facts["got batches of different shapes. Pass every rank the whole batch."] = [t.shape for t in tensors]
-            facts["got different data. Pass every rank the same batch."] = [_sample(tensor) for tensor in tensors]
-            facts["traced different graphs. Give them the same model and mode."] = work.boundaries, mode
+            batch = "the ranks of a replica the same batch" if local else "every rank the same batch"
+            whole = batch if local else "every rank the whole batch"
+            of_batch[f"got batches of different shapes. Pass {whole}."] = [tensor.shape for tensor in tensors]
+            of_batch[f"got different data. Pass {batch}."] = [_sample(tensor) for tensor in tensors]
+            of_batch["traced different graphs. Give them the same model and mode."] = work.boundaries, mode
+            if local:
+                facts["got different numbers of samples. Give each replica as many."] = inputs.size
+                form = work.loss_dtype, work.divides_late, [each.shape for each in work.means.values()]
+                facts["traced different losses. Give them the same model, mode and kinds of input."] = form, mode
             return work
 
-        return together(prepare, self._device, lambda _: facts)
+        work = together(prepare, self._device, lambda _: facts)
+        if local and len(self._one_replica.ranks) > 1:
+            together(lambda: together(dict, self._device, lambda _: of_batch, self._one_replica.group), self._device)
+        if local:
+            work.pool(list(map(id, self._state.values())), self._replicas, self._device)
+        return work
+
+    def _early_sums(self, work: Work, weights: list[copies.Held], trained: list[copies.Held]) -> EarlySums:
+        """A tied weight, a table that may get a sparse gradient, and one of another layout wait for the step's end."""
+        plan, gradients = self._retracer.plan, []
+        for weight, copy in zip(weights, trained, strict=True) if plan.mesh.replicate > 1 == plan.mesh.shard else ():
+            stages = {stage for name in copy.names for stage in self._stages_of.get(name, ())}
+            is_plain = (
+                id(copy.tensor) in work.trained
+                and id(copy.tensor) not in work.looked_up
+                and copy.tensor.is_contiguous()
+            )
+            if len(stages) == 1 and is_plain:
+                stage = stages.pop()
+                own = self._shards.gradient(copy, stage) if self._shards else of_parameter(weight, stage, copy.tensor)
+                gradients.append(own)
+        return EarlySums(gradients, work.turns)
 
     def _sharing_tensors(self) -> contextlib.AbstractContextManager[None]:
         return running_on(self._tensor_group) if self._tensor_group else contextlib.nullcontext()
@@ -284,8 +343,9 @@ class Pipeline:
             raise UsageError("An input is on the meta device, and has no data to train on. Pass real tensors.")
         return inputs.to(self._device), loss_fn
 
-    def _run(self, work: Work, backward: bool) -> list[Any]:
-        """If a stage raises, every rank raises its error, with the buffers as they were."""
+    def _run(self, work: Work, early: EarlySums | None) -> list[Any]:
+        """With `early`, backward too. If a stage raises, every rank raises its error, with the buffers as before."""
+        backward = early is not None
         changed = [each for each in self._held if id(each.tensor) in work.changed]
         before = [each.tensor.detach().clone() for each in changed]
         self._out_of_step = True
@@ -303,6 +363,8 @@ class Pipeline:
             if self._shards:
                 trained = work.trained if backward else ()
                 around = stack.enter_context(self._shards.running(work.turns, trained, work.overlaps))
+            if early and early.numbers:
+                around = stack.enter_context(early.running())
             failed = None
             try:
                 found = work.run(around)

@@ -3,30 +3,35 @@
 import collections
 import contextlib
 import functools
+import itertools
 import logging
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 
 from fxcost.capture.inputs import Inputs
 from fxcost.capture.watching import Watch
 from fxcost.errors import FxcostWarning, GuardError, TraceError
 from fxcost.ir import trees
 from fxcost.ir.batches import merge_batch
+from fxcost.ir.tape import Value
 from fxcost.planner.events import Events
 from fxcost.recipe.options import LossFn
 from fxcost.runtime.microbatch import Microbatch, MicrobatchGraph, ThisProcess
 from fxcost.runtime.prelude import Guards, Tensors
 from fxcost.runtime.retracing import Retracer
-from fxcost.runtime.stages import Timetable
+from fxcost.runtime.stages import StageGraph, Timetable
+from fxcost.runtime.state import Peers
 from fxcost.sharding.placements import Split
 from fxcost.sharding.verdicts import counter_warning
 from fxcost.stages.deferral import Deferral
 from fxcost.torch_compat.pipelining import Around, Task
 
 _SPARE_GRAPHS = 8  # kept beyond one for each micro-batch
+_DIVISOR = "divisor"
 _log = logging.getLogger("fxcost")
 Traced = TypeVar("Traced")
 
@@ -55,7 +60,8 @@ class Program:
             tracked,
         )
         self._has_target, self._warned = loss_fn is not None, set[str]()
-        size = max(size for size in range(1, min(plan.microbatch_size, inputs.size) + 1) if inputs.size % size == 0)
+        given = inputs.size // plan.data_parallel if process.local_batches else inputs.size
+        size = max(size for size in range(1, min(plan.microbatch_size, given) + 1) if given % size == 0)
         self._batch = batch = self._traced(lambda: retracer.batch(tracked(inputs), size, loss_fn, backward))
         self._guards = batch.whole and Guards(batch.whole, batch.whole.reads_dynamic_shapes, process.device)
         self._graphs: list[MicrobatchGraph] = []
@@ -79,24 +85,38 @@ class Program:
         return True
 
     def work(self, inputs: Inputs) -> "Work":
-        """Every rank looks at every micro-batch, so that all of them make the same traces, and know every count."""
-        batch = self._batch
-        data = [self._tensors(inputs.part(at * batch.size, batch.size)) for at in range(batch.count)]
-        graphs = [self._graph_for(inputs, at, tensors) for at, tensors in enumerate(data)]
+        """Every rank looks at every micro-batch that it has, so that all make the same traces, and know every count."""
+        batch, local = self._batch, self._process.local_batches
+        own = range(batch.count)[self._share]
+        seen = own if local else range(batch.count)
+        data = {at: self._tensors(inputs.part(at * batch.size, batch.size)) for at in seen}
+        graphs = {at: self._graph_for(inputs, at, tensors) for at, tensors in data.items()}
         del self._graphs[batch.count + _SPARE_GRAPHS :]
         for value in batch.whole.inputs if batch.whole else ():
             value.tensor = None  # or each kept trace would keep a batch alive
 
-        counts = [graph.counts(tensors) for graph, tensors in zip(graphs, data, strict=True)]
-        totals: dict[Hashable, Any] = collections.defaultdict(int)
-        for count, number in (pair for own in counts for pair in own.items()):
-            totals[count.name] += number
-        whole = {graph: graph.whole_values(self._tensors(inputs)) for graph in dict.fromkeys(graphs[self._share])}
-        own = []
-        for at in range(batch.count)[self._share]:
-            factors = {count: number * batch.count / totals[count.name] for count, number in counts[at].items()}
-            own.append(graphs[at].bind(data[at], factors, whole[graphs[at]], batch.count))
-        return Work(list(dict.fromkeys(graphs)), own, self._timetable, self._turns)
+        counts = {at: graphs[at].counts(data[at]) for at in seen}
+        means: dict[Hashable, Any] = collections.defaultdict(int)  # over the micro-batches
+        for count, number in (pair for each in counts.values() for pair in each.items()):
+            means[count.name] += number
+        means = {name: total / len(seen) for name, total in means.items()}
+        used = list(dict.fromkeys(graphs[at] for at in own))
+        whole = {graph: graph.whole_values(self._tensors(inputs)) for graph in used}
+        for graph in used if local else ():
+            means |= graph.shared.own_sums(self._tensors(inputs)) if graph.shared else {}
+            if graph.share and not isinstance(graph.share.divisor, Value):
+                means[_DIVISOR] = torch.tensor(graph.share.divisor, dtype=torch.float64)
+
+        def bind() -> list[Microbatch]:
+            whole.update({graph: graph.shared(means) for graph in used if graph.shared})
+            bound = []
+            for at in own:
+                factors = {count: number / means[count.name] for count, number in counts[at].items()}
+                bound.append(graphs[at].bind(data[at], factors, whole[graphs[at]], batch.count, means.get(_DIVISOR)))
+            return bound
+
+        stages = [graphs[at].stages for at in own]
+        return Work(list(dict.fromkeys(graphs.values())), stages, means, bind, self._timetable, self._turns)
 
     def _graph_for(self, inputs: Inputs, index: int, tensors: Tensors) -> MicrobatchGraph:
         for graph in self._graphs:
@@ -114,7 +134,7 @@ class Program:
     def _new_graph(self, inputs: Inputs, index: int) -> MicrobatchGraph:
         with self._retracer.agreeing():
             tape = self._batch.trace(self._tracked(inputs), index)
-            separation, messages = self._batch.separate(inputs, index, tape)
+            separation, messages = self._batch.separate(inputs, index, tape, self._process.local_batches)
             self._warn([*tape.warnings, *messages])
             return MicrobatchGraph(self._retracer, self._process, tape, separation, self._batch.whole, index)
 
@@ -141,13 +161,22 @@ class Program:
 
 
 class Work:
-    """One step of one rank. `graphs` are those of all the batch's micro-batches, and `own` are this replica's."""
+    """One step of one rank. `graphs` are those of all the micro-batches that it has seen.
+
+    `stages` and `bind` are for this replica's own. `bind` reads `means`, the figures of the whole batch.
+    """
 
     def __init__(
-        self, graphs: Sequence[MicrobatchGraph], own: Sequence[Microbatch], timetable: Timetable | None, turns: int
+        self,
+        graphs: Sequence[MicrobatchGraph],
+        stages: Sequence[Sequence[StageGraph]],
+        means: dict[Hashable, torch.Tensor],
+        bind: Callable[[], list[Microbatch]],
+        timetable: Timetable | None,
+        turns: int,
     ) -> None:
-        self._first, self._own, self._timetable = graphs[0], own, timetable
-        self._stages = [each.graph.stages for each in own]
+        self._first, self._stages, self._bind, self._timetable = graphs[0], stages, bind, timetable
+        self.means = means
         self.turns = turns
         self.overlaps = collections.defaultdict[int, list[Sequence[int]]](list)
         for stage in dict.fromkeys(stage for stages in self._stages for stage in stages):
@@ -159,9 +188,22 @@ class Work:
             raise GuardError("The loss divides by a count in some micro-batches only. Return (sum, count) for all.")
         self.random = any(graph.random for graph in graphs)
         self.trained = set[int]().union(*(graph.trained for graph in graphs))
+        self.looked_up = set[int]().union(*(graph.looked_up for graph in graphs))
         self.changed = set[int]().union(*(graph.changed for graph in graphs))
         self.boundaries = [graph.boundaries for graph in graphs]
         self.template = graphs[0].tape.template
+
+    def pool(self, tensors: Sequence[int], replicas: Peers, device: torch.device) -> None:
+        """With local batches, take in what the other replicas have seen. `tensors` are the ids of the model's."""
+        flags = [[each in found for each in tensors] for found in (self.trained, self.looked_up, self.changed)]
+        parts = [torch.tensor(flags), *self.means.values()]
+        flat = torch.cat([part.to(device, torch.float64).flatten() for part in parts])
+        dist.all_reduce(flat, group=replicas.group)
+        anywhere, *totals = flat.split([part.numel() for part in parts])
+        for found, row in zip((self.trained, self.looked_up, self.changed), anywhere.view(3, -1).tolist(), strict=True):
+            found.update(itertools.compress(tensors, row))
+        for (name, own), total in zip(list(self.means.items()), totals, strict=True):
+            self.means[name] = total.view(own.shape) / len(replicas.ranks)
 
     def run(self, around: Mapping[int, Around]) -> list[Any]:
         """On the last stage's rank, for each micro-batch: its share of the loss and its count, or else its output."""
@@ -176,12 +218,12 @@ class Work:
             return (share,)
 
         tasks = collections.defaultdict(list)
-        for microbatch, stages in zip(self._own, self._stages, strict=True):
+        for microbatch, stages in zip(self._bind(), self._stages, strict=True):
             for stage in stages:
                 tasks[stage.index].append(stage.task(microbatch.inputs, functools.partial(finish, microbatch)))
         if self._timetable:
             for index in self._timetable.stages:
-                tasks[index] += [Task(None, (), (), Deferral())] * (self.turns - len(self._own))
+                tasks[index] += [Task(None, (), (), Deferral())] * (self.turns - len(self._stages))
             self._timetable.run(tasks, around)
         return found
 

@@ -3,11 +3,12 @@
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
+from unittest import mock
 
 import torch
 
 from fxcost.ir import trees
-from fxcost.torch_compat import internals
+from fxcost.torch_compat import fsdp, internals
 
 
 def peak_of(step: Callable[[], Any], held: Iterable[torch.Tensor], device: torch.device) -> int:
@@ -16,7 +17,15 @@ def peak_of(step: Callable[[], Any], held: Iterable[torch.Tensor], device: torch
         torch.cuda.reset_peak_memory_stats(device)
         step()
         return torch.cuda.max_memory_allocated(device)
-    with _Storages() as storages:
+    storages, resize = _Storages(), torch.UntypedStorage.resize_
+
+    def counted_resize(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
+        """FSDP allocates and frees gathered weights in this way, which is no op."""
+        resize(storage, size)
+        storages.count(storage)
+        return storage
+
+    with storages, mock.patch.object(torch.UntypedStorage, "resize_", counted_resize):
         storages.add(held)
         step()
     return storages.peak
@@ -26,19 +35,22 @@ class _Storages(internals.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.peak = self._total = 0
-        self._alive: set[int] = set()
+        self._alive: dict[int, int] = {}
 
     def add(self, tensors: Iterable[torch.Tensor]) -> None:
-        for storage in (tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided):
-            if id(storage) not in self._alive and storage.device.type == "cpu":
-                self._alive.add(id(storage))
-                self._total += storage.nbytes()
-                weakref.finalize(storage, self._forget, id(storage), storage.nbytes())
-        self.peak = max(self.peak, self._total)
+        for storage in (fsdp.local(tensor).untyped_storage() for tensor in tensors if tensor.layout == torch.strided):
+            self.count(storage)
 
-    def _forget(self, key: int, nbytes: int) -> None:
-        self._alive.discard(key)
-        self._total -= nbytes
+    def count(self, storage: torch.UntypedStorage) -> None:
+        if storage.device.type == "cpu":
+            if id(storage) not in self._alive:
+                weakref.finalize(storage, self._forget, id(storage))
+            self._total += storage.nbytes() - self._alive.get(id(storage), 0)
+            self._alive[id(storage)] = storage.nbytes()
+            self.peak = max(self.peak, self._total)
+
+    def _forget(self, key: int) -> None:
+        self._total -= self._alive.pop(key)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))

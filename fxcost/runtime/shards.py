@@ -19,6 +19,7 @@ from fxcost.ir.tape import Value
 from fxcost.records.plan import PlanRecord
 from fxcost.runtime import pieces, weight_reads
 from fxcost.runtime.agreement import together
+from fxcost.runtime.early_sums import Gradient
 from fxcost.runtime.state import Held, Peers, added, can_shard, copy_from_leader, group_along
 from fxcost.runtime.units import Share, Units
 from fxcost.runtime.weights import materialise, refuse_blanks
@@ -65,6 +66,13 @@ class _Resident:
             self._hook.remove()
         grad, self._grad = self._grad, None
         return grad
+
+    def gradient(self, held: Held, stage: int) -> Gradient:
+        def start() -> torch.Tensor:
+            self._grad = torch.zeros_like(self.piece)
+            return self._grad
+
+        return Gradient(held, stage, self._leaf, lambda: self._grad, start)
 
     def _collect(self, leaf: torch.Tensor) -> None:
         if (grad := leaf.grad) is not None:
@@ -136,9 +144,19 @@ class Shards:
                 self._install(state)
         self._install(self.state)
 
+    def resident(self) -> list[torch.Tensor]:
+        """The weights that graphs read in place, 16-bit copies among them."""
+        return [weight.read() for weight in self._weights.values() if isinstance(weight, _Resident)]
+
     def identity(self, value: Value) -> int:
         """The id of the tensor that a parameter or buffer of a trace stands for."""
         return id(self._own.get(value.name, value.tensor))
+
+    def gradient(self, held: Held, stage: int) -> Gradient:
+        """Of a parameter that is not sharded."""
+        weight = self._weights[held.number]
+        assert isinstance(weight, _Resident)
+        return weight.gradient(held, stage)
 
     def holds(self, value: Value) -> bool:
         return value.name in self._numbers

@@ -57,6 +57,12 @@ def peers_in(mesh: Mesh, ranks: Collection[int], axes: tuple[Axis, ...]) -> Peer
     return found
 
 
+def peers_along(mesh: Mesh, *axes: Axis) -> Peers:
+    """Every process must ask."""
+    ranks = mesh.group(mesh.coordinates(dist.get_rank()), *axes)
+    return Peers(ranks, group_along(mesh, *axes) if len(ranks) > 1 else None)
+
+
 def state_of(model: Any, trace: Callable[[], Tape]) -> dict[str, torch.Tensor]:
     """Parameters and buffers, a tied one under each of its names. Only a trace can tell those of a function."""
     if not isinstance(model, torch.nn.Module):

@@ -60,6 +60,7 @@ class BatchAxis:
         }
         self.weights: dict[Value, Weight] = {}  # of averaged values, still to be applied by whatever reads them
         self.from_whole: set[Value] = set()  # worked out from the whole batch's inputs, and handed to each part
+        self.averaged_inputs: set[Value] = set()  # those of them that are plain sums or means over the batch
         self.findings: dict[Step, Finding] = {}
         self.patches: dict[Step, tuple[Step, Patch]] = {}  # by the whole batch's step: its twin, and the change
         self.is_for_one_part = False  # what was shown holds for this part alone, as with a loop over samples
@@ -192,11 +193,16 @@ class BatchAxis:
                 self._unproven.add(value)
         elif self.facts.follows_from_inputs(value) and not self.blind:
             self._take_from_whole(value)
+            if result.rows is None:
+                self.averaged_inputs.add(value)
         else:
             earlier = (self._reductions[each] for each in step.inputs if each in self._reductions)
             self.placed[value], self._reductions[value] = Averaged(), next(earlier, step)
             if (weight := self._weight(step, result)) != Weight():
                 self.weights[value] = weight
+            elif self._cut.uneven and self._reductions[value] is step:
+                size = max(each.spec.numel for each in step.inputs) / max(value.spec.numel, 1)
+                self.weights[value] = Weight(by=Count(step, (), lambda: torch.tensor(size), early=True))
 
     def _name_rows(self, step: Step) -> Hashable:
         """Rows that equal masks choose are the same rows."""

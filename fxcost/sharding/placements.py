@@ -99,3 +99,4 @@ class Cut(NamedTuple):
 
     parts: int
     part: int = 0
+    uneven: bool = False  # the real parts may have other lengths than this one, so a mean counts by its size

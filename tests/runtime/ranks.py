@@ -32,13 +32,6 @@ def make_plan(model, args=(), kwargs=None, **options):
     """For an H100, so that every run also has to find its cuts in another device's trace."""
     if "ranks" not in options:
         options["ranks"] = dist.get_world_size() // options.get("data_parallel", 1) // options.get("tensor_parallel", 1)
-    if "shard" in options:  # SHIM
-        import dataclasses
-
-        shard, group = options.pop("shard"), options.pop("shard_group", options["data_parallel"])
-        plan = make_plan(model, args, kwargs, **options)
-        plan._record = dataclasses.replace(plan._record, shard=shard, shard_group=group)
-        return plan
     return fxcost.plan(model, args, kwargs, **{"device": "h100", "measurements": None} | options)
 
 

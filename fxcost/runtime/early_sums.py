@@ -1,0 +1,82 @@
+"""Summing the gradients of plain replicas while the last backward still runs."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from fxcost.runtime.state import Held
+from fxcost.torch_compat.pipelining import Around, WeightGradients
+
+
+class Gradient(NamedTuple):
+    """That of a parameter which one stage alone reads."""
+
+    held: Held
+    stage: int
+    leaf: torch.Tensor  # that autograd gives it to
+    total: Callable[[], torch.Tensor | None]  # of the micro-batches so far, dense and contiguous
+    start: Callable[[], torch.Tensor]  # makes that total zeros
+
+
+class EarlySums:
+    """Of one step. All replicas start the sums in one order, that of backward, each as soon as its gradient is whole.
+
+    Under a split backward, a stage's start when its last weight gradients are done.
+    """
+
+    def __init__(self, gradients: Sequence[Gradient], microbatches: int) -> None:
+        self.numbers = {each.held.number for each in gradients}
+        self.missing: set[int] = set()  # those of which this replica had none
+        self._queue = collections.deque(sorted(gradients, key=lambda each: (-each.stage, -each.held.number)))
+        self._left = {each.stage: microbatches for each in gradients}
+        self._whole: set[int] = set()
+        self._pending: list[dist.Work] = []
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Mapping[int, Around]]:
+        yield {stage: functools.partial(self._action, stage) for stage in self._left}
+        self._start(list(self._queue))
+        while self._pending:
+            self._pending.pop().wait()
+
+    @contextlib.contextmanager
+    def _action(self, stage: int, kind: str, _: WeightGradients) -> Iterator[None]:
+        if kind in "BW":
+            self._left[stage] -= 1
+        own = [each for each in self._queue if each.stage == stage] if kind in "BW" and not self._left[stage] else []
+        with contextlib.ExitStack() as hooks:
+            for each in own if kind == "B" else ():
+                start = functools.partial(self._start, [each])
+                hooks.enter_context(each.leaf.register_post_accumulate_grad_hook(start))
+            yield
+        self._start(own)
+
+    def _start(self, whole: Sequence[Gradient], _leaf: object = None) -> None:
+        self._whole.update(each.held.number for each in whole)
+        while self._queue and self._queue[0].held.number in self._whole:
+            each = self._queue.popleft()
+            if (total := each.total()) is None:
+                self.missing.add(each.held.number)
+                total = each.start()
+            self._pending.append(dist.all_reduce(total, group=each.held.contributors.group, async_op=True))
+
+
+def of_parameter(held: Held, stage: int, leaf: torch.Tensor) -> Gradient:
+    """Where the total is the `.grad` of the held tensor."""
+    tensor = held.tensor
+
+    def total() -> torch.Tensor | None:
+        if tensor.grad is not None:
+            tensor.grad = tensor.grad.to_dense().contiguous()
+        return tensor.grad
+
+    def start() -> torch.Tensor:
+        tensor.grad = torch.zeros_like(tensor)
+        return tensor.grad
+
+    return Gradient(held, stage, leaf, total, start)
