@@ -2,8 +2,9 @@
 
 python -m benchmarks.gpu
 
-It times our Triton kernels beside cuBLAS and ATen, then runs the tests marked `gpu`, among them the comparison of
-predicted with real step times. It exits with 1 if a test fails, or if an H100 or H200 misses a target.
+It times our Triton kernels beside cuBLAS and ATen, and a fused step beside eager and `torch.compile`. Then it runs
+the tests marked `gpu`, among them the comparison of predicted with real step times.
+It exits with 1 if a test fails, or if an H100 or H200 misses a target.
 """
 
 import functools
@@ -17,6 +18,7 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks import fusing
 from fxcost import kernels
 from fxcost.kernels.stopwatch import Stopwatch
 
@@ -81,6 +83,7 @@ def main() -> int:
         verdict = f", target {target}: {'met' if found >= target else 'MISSED'}" if target and judged else ""
         missed |= "MISSED" in verdict
         print(f"{name}: {found:.2f}×{verdict}", flush=True)
+    fusing.one_device("cuda")
     torch.cuda.empty_cache()
 
     # Most of the kernel tests' time goes to compiling on the host, so they share the GPU; timed tests have it alone.

@@ -75,7 +75,7 @@ def analyze(
         discount_masked=discount_masked,
         passes=passes,
         fuse=fuse,
-    )
+    ).as_compiled(model)
     graph_module = annotate(model, (args, kwargs, target), recipe, as_eager=True)
     search = functools.partial(largest_batch, model, (args, kwargs, target), recipe)
     return Report(report_record(graph_module), graph_module, search)

@@ -123,6 +123,7 @@ def plan_over(
     degrees: Degrees, model: Any, inputs: Inputs, devices: Sequence[Device], choices: Choices, recipe: Recipe
 ) -> Plan:
     """`devices` has one entry for each rank, or one for all."""
+    recipe = recipe.as_compiled(model)
     model, degrees = as_callable(model), _with_the_passes_degree(degrees, recipe)
     resident = sum({id(tensor): tensor.nbytes for tensor, _ in tensors_of(inputs.tree)}.values())
     tracings = Tracings(model, inputs, list(dict.fromkeys(devices)), recipe)

@@ -30,7 +30,8 @@ _LAYOUT_QUESTIONS = {
 _SIZE_QUESTIONS = {Tensor.size, Tensor.shape.__get__, Tensor.numel, Tensor.__len__, Tensor.stride}  # type: ignore[attr-defined]
 _SCALAR_READS = {Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__}
 _TENSOR_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag", "data"}
-_COMPOSITES = {F.multi_head_attention_forward}  # worth cutting inside
+# Worth cutting inside. Older releases of torch lack the second.
+_COMPOSITES = {F.multi_head_attention_forward, getattr(F, "linear_cross_entropy", None)} - {None}
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _DIFFERENTIATIONS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 

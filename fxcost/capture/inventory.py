@@ -97,7 +97,8 @@ class Inventory:
         key = (internals.storage_key(tensor), size_hint(tensor.storage_offset()))
         storage = self._storages.setdefault(key, Storage(0, kind))
         storage.nbytes = max(storage.nbytes, spec.span)
-        device = self._home if tensor.is_meta or tensor.device == self._home else tensor.device
+        with internals.without_function_modes():  # which would answer with the absent GPU
+            device = self._home if tensor.is_meta or tensor.device == self._home else tensor.device
         self._kept.append(tensor)
         return Value(spec, tensor.requires_grad, storage, 0, device, True, object(), name=name, tensor=tensor)
 

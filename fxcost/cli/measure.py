@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser)
     parser.add_argument("--inference", action="store_true", help="measure the forward pass alone, in eval mode")
+    parser.add_argument("--fuse", action="store_true", help="measure the kernels that `plan --fuse` would run")
     parser.add_argument("--share", type=float, default=0.95, help="of the step to measure (default: 0.95)")
     parser.add_argument(
         "--budget",
@@ -51,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
     measuring = MeasureHotOps(device, again=args.again, **settings)
     work = load_workload(args).for_inference() if args.inference else load_workload(args)
     costing = {"backward": not args.inference, "autocast": args.autocast, "optimizer": args.optimizer}
-    estimate = analyze(work.model, work.args, work.kwargs, device=device, measurements=None, **costing)
+    estimate = analyze(work.model, work.args, work.kwargs, device=device, measurements=None, fuse=args.fuse, **costing)
     graph_module = estimate.graph_module
     assert graph_module is not None
     measuring(graph_module)

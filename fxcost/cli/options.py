@@ -25,7 +25,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", help="of the weights: fp32, bf16 or fp16 (default: the model's own)")
     parser.add_argument("--autocast", metavar="DTYPE", help="run under autocast to bf16 or fp16")
     parser.add_argument(
-        "--optimizer", default="adamw", help="adamw (default), adam, sgd, sgd-momentum, adafactor, none"
+        "--optimizer", default="adamw", help="adamw (default), adam, sgd, sgd-momentum, adafactor, adamw-8bit, none"
     )
     parser.add_argument("--device", help="a name from `fxcost devices`, or a device file (default: this machine)")
     parser.add_argument("--real", action="store_true", help="allocate random weights, for code that reads values")

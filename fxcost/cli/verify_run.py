@@ -50,6 +50,8 @@ def mean_square(output: Any, target: None) -> torch.Tensor:
 def prepare(args: argparse.Namespace, folder: str, measure: bool) -> Plan:
     """Plan, and leave the plan in `folder`. The size of a micro-batch is settled before its ops are timed."""
     costing = options.costing_options(args)
+    if costing["optimizer"] and costing["optimizer"].is_8bit:
+        raise UsageError("verify runs torch's own optimizers, and none of them is 8-bit. Give --optimizer adamw.")
     work = load_workload(args, batch=default_batch(args), real=True)
     if not isinstance(work.model, torch.nn.Module):
         raise UsageError(f"verify compares gradients by name, and {work.name} is no nn.Module. Wrap it in one.")

@@ -14,7 +14,7 @@ from torch.nn.attention import sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from fxcost.errors import GuardError
-from fxcost.ir import trees
+from fxcost.ir import simple_trees, trees
 from fxcost.ir.signatures import Mode
 from fxcost.torch_compat import internals
 from fxcost.torch_compat.internals import is_fx_symbolic_tracing
@@ -52,7 +52,7 @@ def check_input(tensor: Any, shape: Sequence[int], name: str) -> None:
 @has_side_effect
 def unpack(argument: Any, expected: dict[trees.Path, Any], name: str) -> list[torch.Tensor]:
     """The tensors in an argument, once the rest of it is seen to be as traced. `expected` has their shapes."""
-    found = trees.leaves(argument)
+    found = (simple_trees if torch.compiler.is_compiling() else trees).leaves(argument)
     if found.keys() != expected.keys():
         raise GuardError(f"The graph was traced with another structure for {name}. {_AGAIN}")
     for path, leaf in expected.items():
@@ -121,7 +121,7 @@ def keep(result: Any) -> None:
 
 
 def build(template: Any, *tensors: torch.Tensor) -> Any:
-    return trees.fill(template, tensors)
+    return (simple_trees if torch.compiler.is_compiling() else trees).fill(template, tensors)
 
 
 def tensors_of(tree: Any) -> list[torch.Tensor]:

@@ -59,12 +59,14 @@ def call_jobs(calls: Mapping[Counted, int], device: Device) -> list[Job]:
 
 
 def _timer(call: OpCall) -> Callable[[Stopwatch], float]:
+    if internals.op_name(call.op) == "fxcost::add_product":  # its flags would let only the first run do the work
+        call = call._replace(args=(*call.args[:3], None, *call.args[4:]))
     return lambda stopwatch: stopwatch.time_call(call, _SECONDS_EACH).median
 
 
 def optimizer_jobs(optimizer: Optimizer | None, params: Sequence[TensorSpec], device: Device) -> list[Job]:
     """A real step over an even sample of the parameters, scaled to all of them."""
-    if optimizer is None or not params or optimizer.master_weights:  # torch.optim has no master weights
+    if optimizer is None or not params or optimizer.master_weights or optimizer.is_8bit:  # torch.optim has neither
         return []
     most = _OPTIMIZER_BYTES[device.kind]
     sample = [

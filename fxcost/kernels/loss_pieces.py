@@ -144,16 +144,20 @@ def _new_sum(weight: Tensor, pieces: int, head: int) -> tuple[Tensor, Tensor]:
     return torch.empty_like(weight), torch.zeros(pieces, dtype=torch.bool, device="cpu")
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor, added: Tensor, index: int, loss: Tensor) -> Tensor:
-    """`total += a @ b`, but not a second time under a checkpoint. It hands `loss` on, so that it is never dead code."""
-    total, flags = total.data, added.data
-    if not flags[index]:
-        first = not flags.any()
-        if total.dtype == a.dtype:
-            total.addmm_(a, b, beta=0 if first else 1)
-        else:
-            _add_in_parts(total.zero_() if first else total, a, b)
-        flags[index] = True
+def _add_product(total: Tensor, a: Tensor, b: Tensor, added: Tensor | None, index: int, loss: Tensor) -> Tensor:
+    """`total += a @ b`, but not a second time under a checkpoint. It hands `loss` on, so that it is never dead code.
+
+    Without `added`, as when it is timed, it always adds.
+    """
+    total, first = total.data, added is not None and not added.any()
+    if added is not None:
+        if added[index]:
+            return loss.clone()
+        added.data[index] = True
+    if total.dtype == a.dtype:
+        total.addmm_(a, b, beta=0 if first else 1)
+    else:
+        _add_in_parts(total.zero_() if first else total, a, b)
     return loss.clone()
 
 
@@ -166,7 +170,7 @@ def _add_in_parts(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 _library, _ANY = torch.library.Library("fxcost", "FRAGMENT"), "CompositeExplicitAutograd"
 _library.define("new_sum(Tensor weight, int pieces, int head) -> (Tensor, Tensor)")
-_library.define("add_product(Tensor total, Tensor a, Tensor b, Tensor added, int index, Tensor loss) -> Tensor")
+_library.define("add_product(Tensor total, Tensor a, Tensor b, Tensor? added, int index, Tensor loss) -> Tensor")
 _library.impl("new_sum", _new_sum, _ANY)
 _library.impl("add_product", _add_product, _ANY)
 torch.library.register_fake("fxcost::new_sum", _new_sum, lib=_library)

@@ -10,7 +10,7 @@ from fxcost.ir import graph_ops, trees
 from fxcost.ir.effects import FOREIGN, Effect, Result
 from fxcost.ir.signatures import ArgumentBuilder, Signature
 from fxcost.ir.specs import TensorSpec
-from fxcost.probing import recurrent, stand_ins
+from fxcost.probing import chunked_loss, recurrent, stand_ins
 from fxcost.probing.cuda import CudaRules
 from fxcost.probing.sandbox import Sandbox, SandboxTensor, Thunk
 from fxcost.torch_compat import internals
@@ -86,7 +86,7 @@ def _call(
 
 def evaluate(signature: Signature, thunks: Sequence[Thunk] = (), stand_in: Callable[..., Any] | None = None) -> Effect:
     """Raises `NeedsValues` where the call depends on data that `thunks` do not supply. Needs a clean slate."""
-    stand_in = stand_in or stand_ins.STAND_INS.get(signature.func)
+    stand_in = stand_in or stand_ins.STAND_INS.get(signature.func) or chunked_loss.stand_in_for(signature.func)
     sandbox = Sandbox(signature.backend.kind, lazy=bool(thunks) or not signature.inputs)
     inputs = make_inputs(sandbox, signature, {}, thunks)
     template, tensors, returned = run_forward(sandbox, signature, inputs, stand_in)

@@ -12,7 +12,8 @@ from fxcost.errors import UsageError
 from fxcost.hardware.catalogue import DeviceSpec, resolve_device
 from fxcost.hardware.device import Device
 from fxcost.ir.dtypes import parse_dtype
-from fxcost.recipe.fusing import with_fusing
+from fxcost.passes import FuseKernels
+from fxcost.recipe.fusing import compiled_modules, compiled_note, with_fusing
 from fxcost.recipe.rewrites import Pass, Passes, as_passes
 from fxcost.records.files import PathLike
 
@@ -42,6 +43,14 @@ class Recipe:
     opaque: tuple[Opaque, ...] = ()
     passes: tuple[Pass, ...] = ()
     costing: Costing | None = None  # None for a graph that is to run, on the device that the model is on
+    notes: tuple[str, ...] = ()  # to warn of with the result
+
+    def as_compiled(self, model: object) -> "Recipe":
+        """With the modules that the user has compiled fused, unless the recipe says itself what to fuse."""
+        if any(isinstance(each, FuseKernels) for each in self.passes) or not (modules := compiled_modules(model)):
+            return self
+        notes = (*self.notes, compiled_note(modules))
+        return dataclasses.replace(self, passes=(*self.passes, FuseKernels(modules)), notes=notes)
 
     @classmethod
     def checked(

@@ -58,6 +58,7 @@ def _traced(model: Any, example: Example, recipe: Recipe, as_eager: bool = False
         opaque=recipe.opaque,
         as_eager=as_eager,
     )
+    tape.warnings += recipe.notes
     if empty := [value for value in tape.inputs[:1] if value.spec.shape[:1] == (0,)]:
         raise UsageError(f"The batch is empty: {empty[0].name} is {empty[0].spec}. Give at least one sample.")
     if not any(step.effect.calls for step in tape.steps):

@@ -162,6 +162,13 @@ def inductor_compile(graph: torch.fx.GraphModule, examples: list[torch.Tensor]) 
     return torch._inductor.compile(graph, [*examples])
 
 
+def is_compiled_by_inductor(item: object) -> bool:
+    """Whether `torch.compile` has wrapped this function, this module or its `forward`, with its default backend."""
+    calls = (item, getattr(item, "forward", None), getattr(item, "_compiled_call_impl", None))
+    configs = (getattr(call, "get_compiler_config", None) for call in calls)
+    return any(config is not None and config() is not None for config in configs)
+
+
 def argument_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 

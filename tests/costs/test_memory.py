@@ -314,3 +314,10 @@ def test_a_gpu_adds_gradients_in_place():
     x = torch.empty(8, 2**20, device="meta", requires_grad=True)
     report = fxcost.analyze(lambda x: sum(x[row].sum() for row in range(8)), x, device="h100", optimizer=None)
     assert report.memory.peak / x.nbytes == pytest.approx(1 + 2, rel=0.01)
+
+
+def test_8_bit_adam_keeps_a_byte_for_each_moment_of_a_large_parameter():
+    model, x = torch.nn.Linear(256, 512), torch.randn(2, 256)
+    report = fxcost.analyze(model, x, device="h100", optimizer="AdamW8bit")
+    assert report.memory.optimizer == 2 * (256 * 512 + 4 * 512) + 2 * 4 * 512
+    assert report.step_time < fxcost.analyze(model, x, device="h100", optimizer="adamw").step_time

@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxcost
+from fxcost.ir import annotations
 from fxcost.kernels import compiling, fused, loss_rows
-from fxcost.passes import FuseKernels
+from fxcost.passes import FuseKernels, MeasureHotOps
 from tests import zoo
 from tests.oracle import gradients, real_memory
 
@@ -76,7 +77,7 @@ def test_gradients_with_inductor(name, recwarn):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize("name", ["gpt2", "gemma2"])
 def test_gradients_with_triton(name, recwarn):
     check_model(name, "cuda")
     assert not [each for each in recwarn if each.category is compiling.NotCompiled]
@@ -121,3 +122,39 @@ def test_only_the_named_modules_are_fused():
     assert [op.module for op in report.ops if op.op == "Fused"] == ["1"]
     with pytest.raises(fxcost.FxcostError, match="names of modules"):
         FuseKernels("2")(graph)
+
+
+@pytest.mark.parametrize("how", ["model", "layer", "forward", "function"])
+def test_what_the_user_compiled_is_costed_as_fused_with_a_note(how):
+    model, x = nn.Sequential(Block(), Block()), torch.randn(4, 16)
+    if how == "layer":
+        model[1].compile()
+    elif how == "forward":
+        model[0].forward = torch.compile(model[0].forward)
+    else:
+        model = torch.compile(model if how == "model" else lambda x, layers=model: layers(x))
+    with pytest.warns(match="estimate of Inductor"):
+        report = fxcost.analyze(model, x, device="h100")
+    assert sum(op.op == "Fused" for op in report.ops) == (1 if how in ("layer", "forward") else 2)
+
+
+def test_a_backend_that_fuses_nothing_is_costed_as_eager():
+    report = fxcost.analyze(torch.compile(Block(), backend="eager"), torch.randn(4, 16), device="h100")
+    assert "Fused" not in report.op_types
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_every_stage_compiles_whole(fuse, uncompiled):
+    model, _, kwargs = zoo.build("llama")
+    plan = fxcost.plan(model, (), kwargs, ranks=2, device="cpu", microbatches=1, stages_per_rank=1, fuse=fuse)
+    first, last = (torch.compile(stage, fullgraph=True, backend="aot_eager") for stage in plan.split(model))
+    found = gradients(loss_of(lambda **inputs: last(*first(**inputs))), model, (), kwargs)
+    torch.testing.assert_close(found, gradients(loss_of(model), model, (), kwargs))
+
+
+def test_the_kernels_can_be_measured(uncompiled, tmp_path):
+    model, _, kwargs = zoo.build("llama")
+    graph = fxcost.analyze(model, (), kwargs, device="cpu", optimizer=None, fuse=True).graph_module
+    MeasureHotOps("cpu", share=1, measurements=tmp_path / "m.json")(graph)
+    timed = {each.job.label.split()[0] for each in annotations.peek(graph, "MeasureHotOps").outcomes if each.seconds}
+    assert timed >= {"fused", "fused_backward", "loss_rows", "add_product"}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,9 +24,12 @@ _KINDS = {
     "adam": _Kind(2, 7, 18),
     "adamw": _Kind(2, 8, 20),
     "adafactor": _Kind(0, 14, 16),
+    "adam-8bit": _Kind(0, 1, 3),
+    "adamw-8bit": _Kind(0, 1, 3),
 }
 _FORMS = ("auto", "loop", "foreach", "fused")
 _TENSORS_A_LAUNCH = 36  # how many tensors one multi-tensor kernel takes
+_BLOCK, _SMALLEST_QUANTISED = 256, 4096  # elements, as in bitsandbytes
 _FEWEST_BITS = 3  # that a micro-batch's gradient may keep in a sum without a warning
 
 
@@ -33,9 +37,9 @@ _FEWEST_BITS = 3  # that a micro-batch's gradient may keep in a sum without a wa
 class Optimizer:
     """An optimizer of `torch.optim`, as far as memory and time go.
 
-    `name` is "sgd", "sgd-momentum", "adam", "adamw" or "adafactor". `form` is "loop", "foreach", "fused",
-    or "auto" for torch's default on the device. `master_weights` keeps an fp32 copy of each 16-bit parameter,
-    with its gradient and its state in fp32.
+    `name` is "sgd", "sgd-momentum", "adam", "adamw" or "adafactor"; or "adam-8bit" or "adamw-8bit", which are
+    those of bitsandbytes. `form` is "loop", "foreach", "fused", or "auto" for the default on the device.
+    `master_weights` keeps an fp32 copy of each 16-bit parameter, with its gradient and its state in fp32.
     """
 
     name: str = "adamw"
@@ -45,6 +49,7 @@ class Optimizer:
 
     def __post_init__(self) -> None:
         name = str(self.name).strip().lower().replace("_", "-").replace("+", "-")
+        name = re.sub(r"-?8-?bit$", "-8bit", name)
         if name not in _KINDS:
             raise unknown_name("optimizer", self.name, _KINDS)
         if self.form not in _FORMS:
@@ -52,6 +57,12 @@ class Optimizer:
         if (name, self.form) == ("adafactor", "fused"):
             raise UsageError("torch's Adafactor has no fused form. Use 'loop' or 'foreach'.")
         object.__setattr__(self, "name", name)
+        if self.is_8bit and self.form != "auto":
+            raise UsageError(f"{name} has one form, a kernel for each parameter. Leave `form` out.")
+
+    @property
+    def is_8bit(self) -> bool:
+        return self.name.endswith("-8bit")
 
     def __str__(self) -> str:
         text = self.name if self.form == "auto" else f"{self.name} ({self.form})"
@@ -98,7 +109,9 @@ def optimizer_cost(optimizer: Optimizer | None, params: Sequence[TensorSpec], de
     if optimizer is None or not params:
         return OptimizerCost((), 0, 0, 0)
     kind, form = _KINDS[optimizer.name], optimizer.form
-    if form == "auto":
+    if optimizer.is_8bit:
+        form = "loop"
+    elif form == "auto":
         form = "foreach" if device_kind == "cuda" and optimizer.name != "adafactor" else "loop"
     copied = [spec for spec in params if as_stepped(optimizer, spec) != spec]
     params = [as_stepped(optimizer, spec) for spec in params]
@@ -107,7 +120,9 @@ def optimizer_cost(optimizer: Optimizer | None, params: Sequence[TensorSpec], de
     state = masters + sizes * kind.states
     if optimizer.name == "adafactor":
         state += [nbytes for spec in params for nbytes in _factors(spec)]
-    counts_steps = not optimizer.name.startswith("sgd")
+    moments = [nbytes for spec in params for nbytes in 2 * _quantised(spec)] if optimizer.is_8bit else []
+    state += moments
+    counts_steps = not (optimizer.name.startswith("sgd") or optimizer.is_8bit)  # in a tensor
     if counts_steps and (device_kind == "cpu" or form == "fused"):  # otherwise the counters stay on the host
         state += [4] * len(params)
     passes = 3 + 2 * kind.states if form == "fused" else kind.passes
@@ -116,7 +131,7 @@ def optimizer_cost(optimizer: Optimizer | None, params: Sequence[TensorSpec], de
         state=tuple(state),
         temporary=_temporary(optimizer.name, form, sizes) if counts_steps else 0,
         # Once a step, each master's first gradient is widened, and the master is rounded into its 16-bit copy.
-        traffic=passes * sum(sizes) + 3 * sum(masters),
+        traffic=passes * sum(sizes) + 2 * sum(moments) + 3 * sum(masters),
         kernels=launches * (1 if form == "fused" else kind.kernels) + 2 * len(masters),
     )
 
@@ -126,6 +141,13 @@ def _factors(spec: TensorSpec) -> list[int]:
     if len(spec.shape) < 2 or not spec.numel:
         return [spec.nbytes]
     return [spec.nbytes // spec.shape[-1], spec.nbytes // spec.shape[-2]]
+
+
+def _quantised(spec: TensorSpec) -> list[int]:
+    """One moment: a byte for each element and an fp32 scale for each block, or fp32 for a small parameter."""
+    if spec.numel < _SMALLEST_QUANTISED:
+        return [4 * spec.numel]
+    return [spec.numel, 4 * math.ceil(spec.numel / _BLOCK)]
 
 
 def _temporary(name: str, form: str, sizes: list[int]) -> int:
