@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from fxcost.records.plan import PlanRecord
 from fxcost.runtime.state import Held
 from fxcost.torch_compat.pipelining import Around, WeightGradients
 
@@ -64,6 +65,18 @@ class EarlySums:
                 self.missing.add(each.held.number)
                 total = each.start()
             self._pending.append(dist.all_reduce(total, group=each.held.contributors.group, async_op=True))
+
+
+def sole_stages(plan: PlanRecord, held: Sequence[Held]) -> dict[str, int]:
+    """The stage of each tensor whose sum can start early. A tie between stages waits for the step's end."""
+    if plan.mesh.replicate == 1 or plan.mesh.shard > 1:
+        return {}
+    states, found = [set(stage.state) for stage in plan.stages], {}
+    for each in held:
+        stages = [index for index, names in enumerate(states) if not names.isdisjoint(each.names)]
+        if len(stages) == 1 and each.tensor.is_contiguous():
+            found[each.names[0]] = stages[0]
+    return found
 
 
 def of_parameter(held: Held, stage: int, leaf: torch.Tensor) -> Gradient:

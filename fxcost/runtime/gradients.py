@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fxcost import kernels
 from fxcost.errors import UsageError
 from fxcost.ir import trees
 from fxcost.runtime.agreement import together
@@ -129,6 +130,23 @@ class StepGradients:
         passed = passed.to(self._device)
         dist.all_reduce(passed)
         return [set(row.nonzero()[0].tolist()) for row in passed.cpu().numpy()]
+
+
+def clip(held: Sequence[Held], limit: float, device: torch.device) -> torch.Tensor:
+    """By the 2-norm over all ranks, in which each piece of a gradient counts once. Returns that norm."""
+    grads = [(fsdp.local(each.tensor.grad), each.leads) for each in held if each.tensor.grad is not None]
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
+    for grad in (grad for grad, leads in grads if leads and grad.numel()):
+        dense = grad.coalesce().values() if grad.is_sparse else grad
+        by_dtype.setdefault(dense.dtype, []).append(torch.view_as_real(dense) if dense.is_complex() else dense)
+    for alike in by_dtype.values():
+        total += kernels.reduce(alike, "sumsq")
+    dist.all_reduce(total)
+    scale = (limit / (total.sqrt() + 1e-6)).clamp(max=1.0)
+    for grad, _ in grads:
+        grad.mul_(scale)
+    return total.sqrt().float()
 
 
 class LostGradients:

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from fxcost import kernels
 from fxcost.capture.inputs import Inputs, has_target
 from fxcost.errors import PlanError, UsageError
 from fxcost.ir import trees
@@ -20,9 +19,9 @@ from fxcost.records.files import PathLike
 from fxcost.records.limits import finite_number
 from fxcost.runtime import state as copies
 from fxcost.runtime.agreement import together
-from fxcost.runtime.early_sums import EarlySums, of_parameter
+from fxcost.runtime.early_sums import EarlySums, of_parameter, sole_stages
 from fxcost.runtime.failures import StageFailed, first_error
-from fxcost.runtime.gradients import InputGradients, LostGradients, StepGradients
+from fxcost.runtime.gradients import InputGradients, LostGradients, StepGradients, clip
 from fxcost.runtime.local_batches import repeated
 from fxcost.runtime.masters import Masters
 from fxcost.runtime.microbatch import ThisProcess
@@ -33,7 +32,7 @@ from fxcost.runtime.saving import SavingHook
 from fxcost.runtime.shards import Shards
 from fxcost.runtime.weights import materialise, seed_generators
 from fxcost.sharding.tensor.group import running_on
-from fxcost.torch_compat import fsdp, leaves
+from fxcost.torch_compat import leaves
 from fxcost.torch_compat.pipelining import Around
 
 if TYPE_CHECKING:
@@ -112,10 +111,7 @@ class Pipeline:
             self._saving.inherit(stale)
         else:
             self._saving.left_behind(frozen_too=True)
-        self._stages_of: dict[str, list[int]] = {}
-        for index, stage in enumerate(plan.stages):
-            for name in stage.state:
-                self._stages_of.setdefault(name, []).append(index)
+        self._sole_stages = sole_stages(plan, self._held)
         self._lost: LostGradients | None = None
         self._raised = self._out_of_step = False
 
@@ -185,19 +181,7 @@ class Pipeline:
         """Scale all ranks' gradients so that their joint 2-norm is at most `max_norm`. Returns the norm before."""
         limit = max_norm if max_norm == float("inf") else finite_number("max_norm", max_norm, zero=True)
         self._check_gradients()
-        grads = [(fsdp.local(each.tensor.grad), each.leads) for each in self._weights() if each.tensor.grad is not None]
-        total = torch.zeros((), dtype=torch.float64, device=self._device)
-        by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
-        for grad in (grad for grad, leads in grads if leads and grad.numel()):
-            dense = grad.coalesce().values() if grad.is_sparse else grad
-            by_dtype.setdefault(dense.dtype, []).append(torch.view_as_real(dense) if dense.is_complex() else dense)
-        for alike in by_dtype.values():
-            total += kernels.reduce(alike, "sumsq")
-        dist.all_reduce(total)
-        scale = (limit / (total.sqrt() + 1e-6)).clamp(max=1.0)
-        for grad, _ in grads:
-            grad.mul_(scale)
-        return total.sqrt().float()
+        return clip(self._weights(), limit, self._device)
 
     def save_checkpoint(self, path: PathLike, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Write the folder `path`. If a rank dies meanwhile, the checkpoint that was there stays whole."""
@@ -287,17 +271,10 @@ class Pipeline:
         return work
 
     def _early_sums(self, work: Work, weights: list[copies.Held], trained: list[copies.Held]) -> EarlySums:
-        """A tied weight, a table that may get a sparse gradient, and one of another layout wait for the step's end."""
-        plan, gradients = self._retracer.plan, []
-        for weight, copy in zip(weights, trained, strict=True) if plan.mesh.replicate > 1 == plan.mesh.shard else ():
-            stages = {stage for name in copy.names for stage in self._stages_of.get(name, ())}
-            is_plain = (
-                id(copy.tensor) in work.trained
-                and id(copy.tensor) not in work.looked_up
-                and copy.tensor.is_contiguous()
-            )
-            if len(stages) == 1 and is_plain:
-                stage = stages.pop()
+        gradients = []
+        for weight, copy in zip(weights, trained, strict=True):
+            stage = self._sole_stages.get(copy.names[0])
+            if stage is not None and id(copy.tensor) in work.trained and id(copy.tensor) not in work.looked_up:
                 own = self._shards.gradient(copy, stage) if self._shards else of_parameter(weight, stage, copy.tensor)
                 gradients.append(own)
         return EarlySums(gradients, work.turns)

@@ -71,7 +71,10 @@ class Retracer:
         return with_passes(tape, self.own_rewrites)
 
     def trace_example(self) -> Tape:
-        return tape_by(self.model, self._example or example_from(self.plan.inputs), self.recipe)
+        """For one process, which holds every tensor whole."""
+        passes = tuple(each for each in self.recipe.passes if not isinstance(each, ShardTensors))
+        recipe = dataclasses.replace(self.recipe, passes=passes)
+        return tape_by(self.model, self._example or example_from(self.plan.inputs), recipe)
 
     def checked_state(self) -> dict[str, torch.Tensor]:
         state = state_of(self.model, self.trace_example)

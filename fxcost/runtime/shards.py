@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import fx
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fxcost.errors import FxcostWarning, UsageError
 from fxcost.ir.tape import Value
@@ -26,6 +28,7 @@ from fxcost.runtime.weights import materialise, refuse_blanks
 from fxcost.torch_compat import fsdp, leaves
 
 _NARROW = (torch.float16, torch.bfloat16)
+_replaced = WeakIdKeyDictionary()  # the name of each parameter whose place a DTensor has taken
 
 
 class _Sharded:
@@ -143,6 +146,9 @@ class Shards:
             finally:
                 self._install(state)
         self._install(self.state)
+        for each in (each for each in held if each.number in self._parameters):
+            _replaced[each.tensor] = each.names[0]
+        _watch_optimizers()
 
     def resident(self) -> list[torch.Tensor]:
         """The weights that graphs read in place, 16-bit copies among them."""
@@ -313,10 +319,25 @@ class Shards:
             table[leaf] = tensors[name]
 
 
+@functools.cache
+def _watch_optimizers() -> None:
+    """One that holds a parameter from before it was sharded would step on nothing, in silence."""
+
+    def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+            if parameter.grad is None and parameter in _replaced:
+                raise UsageError(
+                    f"This optimizer holds {_replaced[parameter]} from before it was sharded. "
+                    "Build it from pipe.parameters()."
+                )
+
+    register_optimizer_step_pre_hook(check)
+
+
 def _blank(tensor: torch.Tensor) -> torch.Tensor:
     if not isinstance(tensor, torch.nn.Parameter):
         return torch.empty_like(tensor, device="meta")
-    if tensor.is_meta:
+    if tensor.is_meta and tensor.is_contiguous():
         return tensor
     blank = torch.nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), tensor.requires_grad)
     vars(blank).update(vars(tensor))

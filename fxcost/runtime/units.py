@@ -92,9 +92,11 @@ class Unit:
         last = self._done == self._backwards
         if every_time or last:
             self.free()
-            for weight in (whole[number] for number in self.trained):
-                if weight.grad is None:  # other replicas may have one
-                    weight.grad = torch.zeros_like(weight)
+        for weight in (whole[number] for number in self.trained):
+            if weight.grad is not None:
+                weight.grad = weight.grad.to_dense()
+            elif every_time or last:  # other replicas may have one
+                weight.grad = torch.zeros_like(weight)
         for module in self.modules if self.trained else ():
             if not every_time and self._backwards > 1:
                 module.set_requires_gradient_sync(False, recurse=False)

@@ -107,13 +107,14 @@ def check_case(name, schedule, seed=None, **options):
     replicas = options.get("data_parallel", 1)
     per_rank = 2 if schedule in LOOPED + V_SHAPED else 1
     stages = dist.get_world_size() // replicas // options.get("tensor_parallel", 1) * per_rank
-    split = "auto" if seed is None or stages == 1 else random_cuts(model, args, kwargs, stages, seed, 2)
-    options |= {"schedule": schedule, "stages_per_rank": per_rank, "split": split}
-    parts = 8 if replicas == 4 else 4
-    options.setdefault("microbatches", parts // replicas)
-    plan = make_plan(model, args, kwargs, **loss, **options)
-    reference, expected = unsplit(model, args, kwargs, **loss, parts=parts if name == "resnet" else 1)
-    pipe = plan.pipeline(model)
+    records = [None]
+    if dist.get_rank() == 0:  # the others would only take its cores
+        split = "auto" if seed is None or stages == 1 else random_cuts(model, args, kwargs, stages, seed, 2)
+        options |= {"schedule": schedule, "microbatches": 4 // replicas, "stages_per_rank": per_rank, "split": split}
+        records = [make_plan(model, args, kwargs, **loss, **options)._record]
+    dist.broadcast_object_list(records)
+    reference, expected = unsplit(model, args, kwargs, **loss, parts=4 if name == "resnet" else 1)
+    pipe = fxcost.Plan(*records).pipeline(model, loss_fn=loss.get("loss_fn"))
     for times in (1, 2):
         torch.testing.assert_close(pipe.step(args, kwargs, target=loss.get("target")), expected, rtol=1e-5, atol=1e-6)
         assert_same_gradients(pipe, reference, times)

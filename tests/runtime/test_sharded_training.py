@@ -250,6 +250,41 @@ def test_no_process_holds_the_whole_model_and_a_tensor_group_draws_alike():
     on_ranks(2, _filling_and_dropout)
 
 
+class Detours(Net):
+    """It runs its first block again at the end, and a replica whose first token is even skips the third."""
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        for at in (0, 1, 3, 0) if ids[0, 0] % 2 == 0 else (0, 1, 2, 3, 0):
+            x = self.blocks[at](x)
+        return self.head(x)
+
+
+def _detours_and_mistakes():
+    ids, labels = batch(2)
+    ids[:, 0], labels[0] = torch.tensor([1, 2]), labels[1]
+    for schedule in ("1f1b", "zb-h1"):
+        model = Detours()
+        model.embed.sparse, model.head.weight = True, nn.Parameter(torch.randn(11, 6))
+        expected, _ = unsplit(model, ids, loss_fn=loss_fn, target=labels, parts=2)
+        expected.embed.weight.grad = expected.embed.weight.grad.to_dense()
+        too_early = torch.optim.SGD(model.parameters())
+        pipe = make_plan(model, ids, loss_fn=loss_fn, target=labels, schedule=schedule, **FULL).pipeline(model)
+        pipe.step(ids, target=labels)
+        assert_same_gradients(pipe, expected)
+    with pytest.raises(UsageError, match="before it was sharded"):
+        too_early.step()
+    model = build()
+    with pytest.raises(PlanError, match="different plans"):
+        plan_for(model, [FULL, STATE][dist.get_rank()]).pipeline(model)
+    stages = plan_for(model, TENSOR).split(model)
+    torch.testing.assert_close(stages[0](batch(2)[0]), model(batch(2)[0]))
+
+
+def test_replicas_that_take_different_paths_and_mistakes_that_every_rank_reports():
+    on_ranks(2, _detours_and_mistakes)
+
+
 def masked_mean(logits, labels):
     kept = labels >= 0
     return (logits.square().sum(-1) * kept).sum() / kept.sum().clamp(min=1)
