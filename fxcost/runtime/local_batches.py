@@ -4,7 +4,7 @@ A replica traces and proves the batch that it would be part of if all replicas h
 the real whole batch, its counts and its sums, is then exchanged before the step.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 
@@ -48,7 +48,7 @@ class SharedValues:
         self.own_sums = Prelude(whole, self.sums, (), device)
         self._graph = partial_graph(whole, ordered, self.sums, self._wanted, dict.fromkeys(ordered, ()))
 
-    def __call__(self, sums: Mapping[Value, torch.Tensor]) -> dict[Value, torch.Tensor]:
+    def __call__(self, sums: Mapping[Hashable, torch.Tensor]) -> dict[Value, torch.Tensor]:
         given: Tensors = [_as(sums[value], value.spec.dtype) for value in self.sums]
         with torch.no_grad():
             return dict(zip(self._wanted, self._graph.forward(*given), strict=True))

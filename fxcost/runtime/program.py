@@ -103,7 +103,8 @@ class Program:
         used = list(dict.fromkeys(graphs[at] for at in own))
         whole = {graph: graph.whole_values(self._tensors(inputs)) for graph in used}
         for graph in used if local else ():
-            means |= graph.shared.own_sums(self._tensors(inputs)) if graph.shared else {}
+            if graph.shared:
+                means.update(graph.shared.own_sums(self._tensors(inputs)).items())
             if graph.share and not isinstance(graph.share.divisor, Value):
                 means[_DIVISOR] = torch.tensor(graph.share.divisor, dtype=torch.float64)
 
