@@ -63,12 +63,22 @@ class _Lora(nn.Module):
 
 
 def _trainer_step(name: str, method: str, batch: int) -> tuple[TracedStep, int]:
+    model, inputs, loss = trainer_workload(name, method, batch)
+    device = resolve_device("a100-80gb")
+    report = analyze(model, (), inputs, device=device, **loss)
+    return traced_step(report, device), report.memory.peak
+
+
+def trainer_workload(name: str, method: str, batch: int) -> tuple[nn.Module, dict[str, Any], dict[str, Any]]:
+    """The model, its inputs, and the options that give it a loss."""
     import transformers
 
     if "santacoder" in name:
         config, length = transformers.GPTBigCodeConfig(**_SANTACODER), 2048
     elif name.startswith("Mistral-7B"):
         config, length = transformers.MistralConfig(sliding_window=None), 4096
+    elif name.startswith("Mixtral-8x7B"):
+        config, length = transformers.MixtralConfig(), 4096
     else:
         raise SystemExit(f"hf-trainer-a100.csv has the model {name}, which this benchmark cannot build.")
     with fxcost.MetaTensorMode():
@@ -79,13 +89,11 @@ def _trainer_step(name: str, method: str, batch: int) -> tuple[TracedStep, int]:
                 for projection in ("q_proj", "k_proj", "v_proj", "o_proj"):
                     setattr(layer.self_attn, projection, _Lora(getattr(layer.self_attn, projection)))
     model.gradient_checkpointing_enable({"use_reentrant": True})
-    ids, device = torch.zeros(batch, length, dtype=torch.int64), resolve_device("a100-80gb")
+    ids = torch.zeros(batch, length, dtype=torch.int64)
     inputs = {"input_ids": ids, "use_cache": False}
     if "santacoder" in name:
-        report = analyze(model, (), inputs, device=device, loss_fn=_loss_in_16_bits, target=ids)
-    else:
-        report = analyze(model, (), inputs | {"labels": ids}, device=device)
-    return traced_step(report, device), report.memory.peak
+        return model, inputs, {"loss_fn": _loss_in_16_bits, "target": ids}
+    return model, inputs | {"labels": ids}, {}
 
 
 def _loss_in_16_bits(output: Any, ids: Tensor) -> Tensor:
@@ -141,7 +149,7 @@ class _MptBlock(nn.Module):
         return x + self.mlp(x)
 
 
-class _Mpt(nn.Module):
+class Mpt(nn.Module):
     def __init__(self, width: int, heads: int, layers: int, recomputes: bool) -> None:
         super().__init__()
         self.embed, self.norm, self.recomputes = nn.Embedding(_MPT_VOCABULARY, width), nn.LayerNorm(width), recomputes
@@ -173,6 +181,6 @@ def _mpt_rows(folder: Path, cache: Path | None) -> Iterator[Row]:
 
 def _mpt_step(row: dict[str, str], device: fxcost.Device) -> TracedStep:
     with fxcost.MetaTensorMode():
-        model = _Mpt(int(row["hidden"]), int(row["heads"]), int(row["layers"]), row["checkpointing"] == "1")
+        model = Mpt(int(row["hidden"]), int(row["heads"]), int(row["layers"]), row["checkpointing"] == "1")
         ids = torch.empty(int(row["micro_batch"]), int(row["seq"]), dtype=torch.int64)
     return traced_step(analyze(model, ids, device=device, autocast=torch.bfloat16), device)

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import fxcost
 from benchmarks.published.rows import Row, TracedStep, analyze, cached, read_table, sample_of, traced_step
 from fxcost.hardware.catalogue import resolve_device
+from fxcost.passes import ShardTensors
 from fxcost.passes.estimate_time import time_estimate
 from fxcost.passes.partition_stages import costed_ops
 from fxcost.planner.chain import Chain
@@ -46,16 +47,16 @@ class Layer(nn.Module):
         return checkpoint(self.run, x, use_reentrant=True)
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
-        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+        q, k, v = self.qkv(self.norm(x)).unflatten(2, (self.heads, 3, -1)).permute(3, 0, 2, 1, 4).unbind()
         # Its fused softmax scales and masks in the same pass, so those two are left out.
         x = x + self.drop(self.out((self.drop((q @ k.mT).softmax(-1)) @ v).transpose(1, 2).flatten(2)))
         return x + self.drop(self.mlp(x))
 
 
 class GPT(nn.Module):
-    def __init__(self, width: int, heads: int, layers: int) -> None:
+    def __init__(self, width: int, heads: int, layers: int, degree: int) -> None:
         super().__init__()
-        self.embed = nn.Embedding(-(-VOCABULARY // 128) * 128, width)  # Megatron pads it
+        self.embed = nn.Embedding(-(-VOCABULARY // (128 * degree)) * 128 * degree, width)  # Megatron pads it
         self.layers, self.norm = nn.Sequential(*(Layer(width, heads) for _ in range(layers))), nn.LayerNorm(width)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
@@ -64,7 +65,7 @@ class GPT(nn.Module):
 
 
 class Run(NamedTuple):
-    """A row of gpt-pipeline-a100.csv."""
+    """A row of gpt-pipeline-a100.csv or gpt-3d-a100.csv."""
 
     gpus: int
     batch: int
@@ -89,11 +90,11 @@ class Run(NamedTuple):
     @property
     def traced(self) -> tuple[int, ...]:
         """What its trace depends on."""
-        return self.width, self.heads, self.layers, self.size, self.length
+        return self.width, self.heads, self.layers, self.size, self.length, self.tensor_parallel
 
 
-def read_runs(folder: Path) -> list[Run]:
-    figures = (list(row.values()) for row in read_table(folder / "gpt-pipeline-a100.csv"))
+def read_runs(folder: Path, table: str = "gpt-pipeline-a100.csv") -> list[Run]:
+    figures = (list(row.values()) for row in read_table(folder / table))
     return [Run(*map(int, counts), float(milliseconds) / 1e3) for *counts, milliseconds in figures]
 
 
@@ -114,9 +115,10 @@ def predict(run: Run, device: fxcost.Device) -> tuple[float, str]:
     cluster = cluster_of([device] * run.ranks, 0, 1 << 50, mesh)
 
     def without_overlap(chain: Chain) -> Replicas:
-        """These runs sum their gradients after the last backward."""
+        """These runs sum their gradients in 16 bits, after the last backward."""
         replicas = cluster.replicas(chain)
-        return replicas._replace(rates=replicas.rates._replace(contention=np.ones(run.ranks)))
+        rates = replicas.rates._replace(summing=replicas.rates.summing / 2, contention=np.ones(run.ranks))
+        return replicas._replace(rates=rates)
 
     shapes = [BatchSharing(cluster._replace(replicas=without_overlap), run.microbatches, run.size)]
     choices = Choices.checked("auto", "1f1b", 1, "blocks", "none", None)
@@ -125,10 +127,12 @@ def predict(run: Run, device: fxcost.Device) -> tuple[float, str]:
 
 
 def _report(traced: tuple[int, ...], device: fxcost.Device) -> fxcost.Report:
-    width, heads, layers, size, length = traced
+    width, heads, layers, size, length, degree = traced
     with fxcost.MetaTensorMode():
-        model, ids = GPT(width, heads, layers).half(), torch.empty(size, length, dtype=torch.long)
-    return analyze(model, ids, device=device, optimizer=fxcost.Optimizer("adam", form="fused", master_weights=True))
+        model, ids = GPT(width, heads, layers, degree).half(), torch.empty(size, length, dtype=torch.long)
+    optimizer = fxcost.Optimizer("adam", form="fused", master_weights=True)
+    passes = [ShardTensors(degree, by_sequence=False)] if degree > 1 else []
+    return analyze(model, ids, device=device, optimizer=optimizer, passes=passes)
 
 
 def _step(traced: tuple[int, ...], device: fxcost.Device) -> TracedStep:

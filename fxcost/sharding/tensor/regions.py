@@ -124,7 +124,7 @@ class _Region:
     def _follow(self, step: Step) -> bool:
         given = self._given(step)
         if step in self.layout.reads:
-            return all(have in (SAME, read) for have, read in zip(given, self.layout.reads[step], strict=True))
+            return self._still_holds(step, given)
         if self._is_open(step):
             if loss_arguments(step) and given[0] == Split(min(1, len(step.inputs[0].spec.shape) - 1)):
                 self.layout.losses.add(step)
@@ -139,6 +139,18 @@ class _Region:
         # What takes no gradient from it, such as an accuracy, can have it gathered.
         ends_the_gradient = not any(value.requires_grad for value in step.outputs)
         return ends_the_gradient and any(value.requires_grad for value in step.inputs)
+
+    def _still_holds(self, step: Step, given: tuple[Placement, ...]) -> bool:
+        """An input may have been split since the step was adopted, as one can be that only lends its dtype."""
+        reads = self.layout.reads[step]
+        inputs = tuple(read if have == SAME else have for have, read in zip(given, reads, strict=True))
+        if inputs == reads:
+            return True
+        solution = solve(step.effect, inputs, self._size, free=())
+        if not solution or solution.results != tuple(self.layout.placed.get(value, SAME) for value in step.outputs):
+            return False
+        self.layout.reads[step] = inputs
+        return True
 
     def _close(self, step: Step, given: tuple[Placement, ...]) -> bool:
         """A product that sums the axis away, once its weight is split to match."""

@@ -1,10 +1,10 @@
 """A tape to that of one device in a tensor-parallel group, with what stayed whole and why."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fxcost.ir import sources
 from fxcost.ir.effects import Effect
 from fxcost.ir.tape import Step, Tape
 from fxcost.sharding.tensor.layout import Structure
@@ -38,15 +38,19 @@ def _notes(obstacles: Mapping[Step, Obstacle], size: int) -> tuple[str, ...]:
     """Equal layers of numbered blocks share one."""
 
     def name(step: Step) -> str:
-        return re.sub(r"(?<![^.])\d+(?![^.])", "*", step.module) or f"{step.op} at {step.source}"
+        return re.sub(r"(?<![^.])\d+(?![^.])", "*", step.module) or f"{step.op} at {_line(step)}"
 
     def why(step: Step, obstacle: Step | None) -> str:
         if obstacle is None:
             return f"its {step.outputs[0].spec.shape[-1]} columns do not divide by {size}"
         if obstacle is step:
             return "no later product sums its columns away"
-        where = sources.place(obstacle.scope._replace(path=name(obstacle) if obstacle.module else ""), obstacle.source)
+        where = f"{name(obstacle) if obstacle.module else 'the model'} ({_line(obstacle)})"
         return f"{obstacle.op} in {where} needs all its columns, or groups of them that do not divide by {size}"
 
     counts = dict.fromkeys((name(step), why(step, obstacle.step)) for step, obstacle in obstacles.items())
     return tuple(f"{layer} stays whole: {reason}." for layer, reason in counts)
+
+
+def _line(step: Step) -> str:
+    return os.path.basename(str(step.source))
