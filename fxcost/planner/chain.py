@@ -37,6 +37,7 @@ class Running(NamedTuple):
     shards: int = 1
     regathers: bool = False
     accumulates: bool = True  # whether a step has several micro-batches
+    keeps_buffer: bool = False  # whether the input of the rank's latest reduce-scatter is counted with this stage
 
 
 class Activation(NamedTuple):

@@ -84,12 +84,17 @@ class _Rank:
         if replicas.shards > 1:
             several = pricing.events.microbatches > 1
             self.running = Running((), pricing.split, False, replicas.shards, replicas.regathers, several)
+        self.buffered = (
+            self.stages[int(prices.costs.outer_grads[self.stages, 0].argmax())] if replicas.regathers else -1
+        )
 
     def measure(self, choice: Choice) -> list[StageMemory]:
+        def running(stage: int, option: Option) -> Running:
+            local, keeps_buffer = stage - 1 in self.stages, stage == self.buffered
+            return self.running._replace(regions=option.regions, local=local, keeps_buffer=keeps_buffer)
+
         return [
-            self.pricing.chain.measure(
-                start, stop, self.running._replace(regions=option.regions, local=stage - 1 in self.stages)
-            )
+            self.pricing.chain.measure(start, stop, running(stage, option))
             for stage, (start, stop), option in zip(self.stages, self.ranges, choice, strict=True)
         ]
 

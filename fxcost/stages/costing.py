@@ -25,7 +25,7 @@ from fxcost.stages.homes import StateHomes
 from fxcost.stages.memory import StageSimulator, activations_of
 from fxcost.stages.modules import replayable
 from fxcost.stages.outline import Outline
-from fxcost.stages.sharded_memory import UnitsOfWeights, shard_of
+from fxcost.stages.units import UnitsOfWeights, shard_of
 
 _TENSORS_A_SAMPLE = 72  # an optimizer is timed on so many, so that one tensor bears its share of a common launch
 

@@ -17,6 +17,15 @@ class Peaks(NamedTuple):
     later: int  # as it adds to gradients that exist, without them
 
 
+class Moment(NamedTuple):
+    """One op's work in one direction. Its figures leave out the parameters' finished gradients."""
+
+    reads: Sequence[Value]
+    before: int
+    peak: int
+    finished: Sequence[Value] = ()  # the parameters whose gradient it completes
+
+
 class StageLiveness(Liveness):
     """Figures leave out the state and the model's own inputs, which a rank holds whatever it runs.
 
@@ -49,6 +58,10 @@ class StageLiveness(Liveness):
         # Aliases arrive as separate copies.
         self._base -= sum(v.spec.nbytes for v in received) - sum(self._live[storage].nbytes for storage in arrived)
         self._grads = 0
+        self._finished: list[Value] = []
+        self.forward_moments: list[Moment] = []
+        self.backward_moments: list[Moment] = []
+        self.weight_moments: list[Moment] = []  # once `weight_half` has run
         self._put_off: list[tuple[Value, int, list[Live]]] = []  # weight, the bytes of its product, what that reads
         early = {
             value
@@ -70,6 +83,8 @@ class StageLiveness(Liveness):
         self.held = self.ledger.total - self._base
         # The most that is alive while each step runs, either way, in a later micro-batch.
         self.working = {step: figures.forward_peak - self._base for step, figures in self.by_step.items()}
+        for step, peak in self.working.items():
+            self.forward_moments.append(Moment(step.inputs, peak - self.by_step[step].output, peak))
         self.forward_peak = max([packing, *self.working.values()])
         self._later = self.held + sum(value.spec.nbytes for value in self._seeds)
         self.backward()
@@ -80,23 +95,29 @@ class StageLiveness(Liveness):
 
     def backward_step(self, action: BackwardStep) -> None:
         step, grads, widened = action.step, self._grads, self._widened
+        before, self._finished = self.ledger.total - self._base - grads, []
         if step in self._deferred:
             action = self._without_weight_gradient(action)
         super().backward_step(action)
         self._first = max(self._first, self.by_step[step].backward_peak - self._base + widened)
         peak = self.by_step[step].backward_peak - self._base - grads
         self.working[step], self._later = max(self.working[step], peak), max(self._later, peak)
+        self.backward_moments.append(Moment(step.inputs, before, peak, self._finished))
 
     def _replay(self, replay: Replay) -> None:
+        before = self.ledger.total - self._base - self._grads
         super()._replay(replay)
         peak = max((self.by_step[step].backward_peak for step in replay.steps), default=0)
         self._first = max(self._first, peak - self._base + self._widened)
         self._later = max(self._later, peak - self._base - self._grads)
+        reads = [value for step in replay.steps for value in step.inputs]
+        self.backward_moments.append(Moment(reads, before, max(peak - self._base - self._grads, before)))
 
     def accumulate(self, leaf: Value, grad: Live, spec: TensorSpec) -> None:
         if leaf in self._late:
             return self.ledger.release(grad)
         self._grads += leaf.spec.nbytes * (leaf.storage.kind == "param")
+        self._finished.append(leaf)
         super().accumulate(leaf, grad, spec)
         if (summed := self._summed.get(leaf, 0)) > leaf.spec.nbytes:
             self._first = max(self._first, self.ledger.total - self._base + self._widened + summed)
@@ -121,6 +142,11 @@ class StageLiveness(Liveness):
         )
         return action._replace(effect=effect._replace(events=events))
 
+    @property
+    def at_the_end(self) -> int:
+        """What is alive after backward, as a `Moment` counts."""
+        return self.ledger.total - self._base - self._grads
+
     def weight_half(self) -> tuple[int, Peaks]:
         """What waits for the weight half of backward, and that half's peaks."""
         last = {
@@ -131,9 +157,10 @@ class StageLiveness(Liveness):
         }
         waiting = alive = sum(live.size for live in last)
         first = later = grads = 0
-        fresh = set(self._late)
+        fresh, self.weight_moments = set(self._late), []
         for at, (weight, product, lives) in enumerate(self._put_off):
             first, later = max(first, alive + product + grads), max(later, alive + product)
+            self.weight_moments.append(Moment([weight], alive, alive + product, [weight] if weight in fresh else []))
             alive -= sum(live.size for live in set(lives) if last.get(live) == at)
             summed = self._summed.get(weight, weight.spec.nbytes)
             if weight in fresh:

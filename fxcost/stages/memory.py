@@ -12,7 +12,8 @@ from fxcost.planner.occupancy import StageMemory
 from fxcost.stages.dataflow import Dataflow, StageContents
 from fxcost.stages.liveness import StageLiveness, relayed_bytes
 from fxcost.stages.modules import regions_of
-from fxcost.stages.sharded_memory import UnitsOfWeights, when_sharded
+from fxcost.stages.sharded_memory import ShardedStage
+from fxcost.stages.units import UnitsOfWeights
 
 Deferred = Mapping[Step, tuple[Value, Value]]  # the input and the weight of each step whose weight gradient can wait
 
@@ -91,7 +92,10 @@ class StageSimulator:
             first_weight=weight_peaks.first,
             weight=weight_peaks.later,
         )
-        return plain if running.shards == 1 else when_sharded(plain, whole, self._units, running)
+        if running.shards == 1:
+            return plain
+        is_last = all(value in self._flow.results for value, _ in contents.sent)
+        return ShardedStage(whole, self._units, running, is_last).memory(plain, half)
 
 
 def activations_of(flow: Dataflow) -> tuple[list[Activation], set[Storage]]:

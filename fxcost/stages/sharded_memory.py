@@ -1,67 +1,142 @@
-"""What sharding adds to a stage's memory: gathered weights, and the buffers of its collectives."""
+"""What sharding adds to a stage's memory, found by laying the runtime's script over the stage's own simulation.
 
-import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+`runtime/units.py` has that script. FSDP2 gathers a unit into one flat buffer, and copies its weights out of that. It
+copies a unit's gradients into another, in the dtype of their sum, which stays until the next reduce-scatter starts.
 
-from fxcost.costs.memory.optimizers import Optimizer, as_stepped
-from fxcost.ir.specs import TensorSpec
+Figures are relative to what the planner counts for the rank: its shards, the weights that stay gathered, and in a later
+micro-batch the gradients so far. So one can be negative, where a weight has been freed.
+"""
+
+from collections.abc import Sequence
+
+from fxcost.costs.memory.optimizers import as_stepped
 from fxcost.ir.tape import Value
-from fxcost.planner.chain import Running, Unit
+from fxcost.planner.chain import Running
 from fxcost.planner.occupancy import StageMemory
-from fxcost.stages.homes import StateHomes
-from fxcost.stages.liveness import StageLiveness
+from fxcost.stages.liveness import Moment, StageLiveness
+from fxcost.stages.units import UnitsOfWeights
+
+ROOT = -1  # as a unit's number; blocks count from 0, in the order in which they run
 
 
-def shard_of(spec: TensorSpec, shards: int) -> TensorSpec:
-    """One share of its first axis, which is padded to a multiple of `shards`."""
-    rows, *rest = spec.shape or (1,)
-    return TensorSpec.contiguous((-(-rows // shards), *rest), spec.dtype)
+class ShardedStage:
+    """`is_last` says that the stage gives the loss, so that no other micro-batch still needs its root unit."""
 
+    def __init__(self, run: StageLiveness, units: UnitsOfWeights, running: Running, is_last: bool) -> None:
+        self._run, self._running, self._is_last = run, running, is_last
+        groups = units.grouped(run.state)
+        members = [*(weights for block, weights in groups.items() if block is not None), groups[None]]
+        self._blocks = len(members) - 1
+        self._sizes = [units.size(weights, running.shards) for weights in members]
+        self._unit_of = {
+            value.storage: at if at < self._blocks else ROOT for at, own in enumerate(members) for value in own
+        }
+        self._widens = any(as_stepped(units.optimizer, value.spec) != value.spec for value in run.trained)
+        reduced = [size.grads for size in (self._sizes[ROOT], *self._sizes[:ROOT]) if size.grads]
+        self._lingering = reduced[0] if reduced and running.keeps_buffer else 0
 
-class UnitsOfWeights:
-    """Which parameters are gathered together: those of one repeated block, and all the others."""
+    def memory(self, plain: StageMemory, half: StageLiveness) -> StageMemory:
+        """`half` is the simulation with the weights' gradients put off, or the same one."""
+        run, running = self._run, self._running
+        sharded_sums = running.regathers or not running.accumulates
+        grads = (
+            sum(size.grads for size in self._sizes) // running.shards
+            if sharded_sums
+            else plain.early_grads + plain.late_grads
+        )
+        own = max(moment.peak for moment in run.backward_moments) if run.backward_moments else plain.backward
+        extra = max(plain.backward - max(own, plain.held + plain.output_grads), 0)
 
-    def __init__(self, homes: StateHomes, blocks: Sequence[str], optimizer: Optimizer | None) -> None:
-        self._homes, self._blocks, self.optimizer = homes, set(blocks), optimizer
+        def peak(moments: Sequence[Moment], end: int, first: bool, gathers: bool = True, reduces: bool = True) -> int:
+            scatters = [True] if sharded_sums else [False] if first else [False, True]
+            return max(self._backward(moments, end, first, gathers, reduces, each) for each in scatters)
 
-    def block_of(self, weight: Value) -> str | None:
-        paths = itertools.accumulate(weight.name.split("."), "{}.{}".format)
-        return next((path for path in paths if path in self._blocks), None)
+        whole = [peak(run.backward_moments, run.at_the_end, first) + extra for first in (True, False)]
+        inputs = peak(half.backward_moments, half.at_the_end, False, reduces=False) + extra
+        weights = [peak(half.weight_moments, 0, first, gathers=False) for first in (True, False)]
+        return plain._replace(
+            early_grads=0,
+            late_grads=grads + self._lingering,
+            forward=self._forward(plain.forward),
+            first_backward=whole[0],
+            backward=whole[1],
+            first_input=inputs,
+            input=inputs,
+            first_weight=weights[0],
+            weight=weights[1],
+        )
 
-    def grouped(self, state: Iterable[Value]) -> dict[str | None, list[Value]]:
-        groups: dict[str | None, list[Value]] = defaultdict(list, {None: []})
-        for value in state:
-            if value.storage.kind == "param":
-                groups[self.block_of(value)].append(value)
-        return groups
+    def _blocks_read(self, values: Sequence[Value]) -> list[int]:
+        return [unit for value in values if (unit := self._unit_of.get(value.storage, ROOT)) != ROOT]
 
-    def sizes(self) -> list[Unit]:
-        """As `Chain.units`."""
-        return [self.size(weights, 1) for weights in self.grouped(self._homes.users).values()]
+    def _weights(self, block: int) -> int:
+        return self._sizes[block].weights if 0 <= block < self._blocks else 0
 
-    def size(self, weights: Sequence[Value], shards: int) -> Unit:
-        """With the padding that so many shards need."""
-        own = [(shard_of(value.spec, shards), self._homes.is_trained(value)) for value in weights]
-        grads = sum(as_stepped(self.optimizer, spec).nbytes for spec, trained in own if trained)
-        return Unit(shards * sum(spec.nbytes for spec, _ in own), shards * grads)
+    def _forward(self, plain: int) -> int:
+        moments, full = self._run.forward_moments, self._running.regathers
+        if not full and self._running.accumulates:
+            return plain  # later micro-batches gather nothing, and hold more
+        reads = [self._blocks_read(moment.reads) for moment in moments]
+        last_read = {block: at for at, blocks in enumerate(reads) for block in blocks}
+        held = 0 if full else -sum(map(self._weights, range(self._blocks)))
+        peak, reached = held + self._sizes[ROOT].weights, -1
+        for at, (moment, blocks) in enumerate(zip(moments, reads, strict=True)):
+            while reached < max(blocks, default=-1):
+                reached += 1
+                held += self._weights(reached)
+                peak = max(peak, moment.before + held + self._weights(reached))
+            peak = max(peak, moment.peak + held + self._weights(reached + 1))
+            held -= sum(self._weights(block) for block in set(blocks) if full and last_read[block] == at)
+        return max(peak, plain)
 
+    def _backward(
+        self, moments: Sequence[Moment], end: int, first: bool, gathers: bool, reduces: bool, scatters: bool
+    ) -> int:
+        """The peak of a backward, or of a half of one. Without `scatters`, gradients add up unsharded."""
+        running, sizes = self._running, self._sizes
+        gathers, adds = gathers and running.regathers, not first and not running.regathers
+        fresh = [0] * len(sizes)  # each unit's gradients, as autograd has made them
+        previous = 0 if first else self._lingering  # the input of the reduce-scatter before
+        held = peak = 0
+        entered = left = self._blocks
 
-def when_sharded(plain: StageMemory, run: StageLiveness, units: UnitsOfWeights, running: Running) -> StageMemory:
-    groups = units.grouped(run.state)
-    outer = units.size(groups.pop(None), running.shards)
-    block = max((units.size(weights, running.shards) for weights in groups.values()), default=Unit(0, 0))
-    extra = (3 if running.regathers else 1) * block.weights + block.grads + outer.grads
-    share = running.shards if running.regathers or not running.accumulates else 1
-    grads = (plain.early_grads + plain.late_grads) / share
-    return plain._replace(
-        early_grads=plain.early_grads / share,
-        late_grads=plain.late_grads / share,
-        forward=plain.forward + 2 * block.weights,
-        first_backward=max(plain.backward, grads) + extra,
-        backward=plain.backward + extra,
-        first_input=max(plain.input, grads) + extra,
-        input=plain.input + extra,
-        first_weight=max(plain.weight, grads) + extra,
-        weight=plain.weight + extra,
-    )
+        def reduce(unit: int, beside: int) -> None:
+            nonlocal held, peak, previous
+            size = sizes[unit]
+            frees = gathers or (scatters and not running.regathers)
+            if (unit != ROOT and frees) or (unit == ROOT and scatters and reduces and self._is_last):
+                held -= size.weights
+            if not (reduces and size.grads):
+                return
+            if not scatters:  # a first backward widens them, and a later one adds them
+                held += size.grads - fresh[unit] if first else -fresh[unit]
+                return
+            if adds:
+                held, fresh[unit] = held - fresh[unit], size.grads
+            held += size.grads - previous
+            peak = max(peak, beside + held)
+            held, previous = held - fresh[unit], size.grads
+            peak = max(peak, beside + held + size.grads // running.shards)
+            held += size.grads // running.shards if first or adds else 0
+
+        def next_buffer() -> int:
+            return self._weights(entered - 1) if gathers else 0
+
+        for moment in moments:
+            blocks = self._blocks_read(moment.reads)
+            in_root = not blocks and not entered and any(value.storage in self._unit_of for value in moment.reads)
+            while left > max(blocks, default=-1 if in_root else left) + 1 and left > entered:
+                left -= 1
+                reduce(left, moment.before + next_buffer())
+            while entered > min(blocks, default=entered):
+                entered -= 1
+                held += self._weights(entered) if gathers else 0
+                peak = max(peak, moment.before + held + (self._weights(entered) if gathers else 0))
+            peak = max(peak, moment.peak + held + next_buffer())
+            for value in moment.finished if self._widens or not adds else ():
+                if value.storage in self._unit_of:
+                    fresh[self._unit_of[value.storage]] += value.spec.nbytes
+                    held += value.spec.nbytes
+        for unit in (*reversed(range(entered, left)), ROOT):
+            reduce(unit, end)
+        return max(peak, end + held)

@@ -1,0 +1,45 @@
+"""Which weights are gathered together when they are sharded, and how large their shards are."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from fxcost.costs.memory.optimizers import Optimizer, as_stepped
+from fxcost.ir.specs import TensorSpec
+from fxcost.ir.tape import Value
+from fxcost.planner.chain import Unit
+from fxcost.stages.homes import StateHomes
+
+
+def shard_of(spec: TensorSpec, shards: int) -> TensorSpec:
+    """One share of its first axis, which is padded to a multiple of `shards`."""
+    rows, *rest = spec.shape or (1,)
+    return TensorSpec.contiguous((-(-rows // shards), *rest), spec.dtype)
+
+
+class UnitsOfWeights:
+    """Which parameters are gathered together: those of one repeated block, and all the others."""
+
+    def __init__(self, homes: StateHomes, blocks: Sequence[str], optimizer: Optimizer | None) -> None:
+        self._homes, self._blocks, self.optimizer = homes, set(blocks), optimizer
+
+    def block_of(self, weight: Value) -> str | None:
+        paths = itertools.accumulate(weight.name.split("."), "{}.{}".format)
+        return next((path for path in paths if path in self._blocks), None)
+
+    def grouped(self, state: Iterable[Value]) -> dict[str | None, list[Value]]:
+        groups: dict[str | None, list[Value]] = defaultdict(list, {None: []})
+        for value in state:
+            if value.storage.kind == "param":
+                groups[self.block_of(value)].append(value)
+        return groups
+
+    def sizes(self) -> list[Unit]:
+        """As `Chain.units`."""
+        return [self.size(weights, 1) for weights in self.grouped(self._homes.users).values()]
+
+    def size(self, weights: Sequence[Value], shards: int) -> Unit:
+        """With the padding that so many shards need."""
+        own = [(shard_of(value.spec, shards), self._homes.is_trained(value)) for value in weights]
+        grads = sum(as_stepped(self.optimizer, spec).nbytes for spec, trained in own if trained)
+        return Unit(shards * sum(spec.nbytes for spec, _ in own), shards * grads)
