@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from benchmarks.published.rows import read_table
 from fxcost.hardware.catalogue import resolve_device
 from fxcost.models.loading import Request, load_model
 
+DEEPSPEED_CHECKPOINT = 0.9e-3  # seconds, as the rows of gpt-pipeline-a100.csv without a pipeline imply
 UNLIMITED = {"memory_limit": "100TB", "recompute": "none", "measurements": None}
 PRACTICE = (
     ("llama-3-8b", 8, 128, {"ranks": 1, "tensor_parallel": 1}),
@@ -82,8 +84,10 @@ def mpt(folder: Path) -> Iterator[str]:
 
 
 def gpt_3d(folder: Path) -> Iterator[str]:
-    device, groups = resolve_device("a100-80gb"), collections.defaultdict(list)
-    by_degree = collections.defaultdict(list)
+    """Its small models wait for the host, whose time to enter a checkpoint is longer in DeepSpeed than in torch."""
+    device = resolve_device("a100-80gb")
+    device = dataclasses.replace(device, factors={**dict(device.factors), "checkpoint": DEEPSPEED_CHECKPOINT})
+    groups, by_degree = collections.defaultdict(list), collections.defaultdict(list)
     for run in pipelines.read_runs(folder, "gpt-3d-a100.csv"):
         predicted = pipelines.predict(run, device)[0]
         groups[run.width, run.layers, run.gpus, run.batch].append((predicted, run.seconds))

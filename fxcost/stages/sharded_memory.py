@@ -2,6 +2,7 @@
 
 `runtime/units.py` has that script. FSDP2 gathers a unit into one flat buffer, and copies its weights out of that. It
 copies a unit's gradients into another, in the dtype of their sum, which stays until the next reduce-scatter starts.
+On a CPU, gloo reduces a further copy of that.
 
 Figures are relative to what the planner counts for the rank: its shards, the weights that stay gathered, and in a later
 micro-batch the gradients so far. So one can be negative, where a weight has been freed.
@@ -116,7 +117,7 @@ class ShardedStage:
             held += size.grads - previous
             peak = max(peak, beside + held)
             held, previous = held - fresh[unit], size.grads
-            peak = max(peak, beside + held + size.grads // running.shards)
+            peak = max(peak, beside + held + size.grads // running.shards + (0 if self._run.on_gpu else size.grads))
             held += size.grads // running.shards if first or adds else 0
 
         def next_buffer() -> int:

@@ -59,7 +59,7 @@ class Liveness:
         self.by_step: dict[Step, StepMemory] = {step: StepMemory() for step in steps}
         self.actions: list[Action] = backward_pass(steps, seeds, regions)
         self.saved, self._stepper = 0, optimizer
-        self._on_gpu = tape.backend.kind == "cuda"
+        self.on_gpu = tape.backend.kind == "cuda"
         self._steps, self._outputs, self._seeds = steps, set(outputs), seeds
         self._regions, self._eager, self._grads_exist = regions or {}, eager, grads_exist
         self._live: dict[Storage, Live] = {}
@@ -179,7 +179,7 @@ class Liveness:
         """Autograd adds onto a dense gradient that nothing else holds. Under a dispatch mode it does not, and that is
         how a CPU's memory is checked, so there the sum is taken to be a new tensor.
         """
-        return self._on_gpu and first.holders == 1 and spec.dense and spec.dtype == total.dtype
+        return self.on_gpu and first.holders == 1 and spec.dense and spec.dtype == total.dtype
 
     def accumulate(self, leaf: Value, grad: Live, spec: TensorSpec) -> None:
         """A leaf takes its finished gradient as it is, unless that has another layout or another owner."""

@@ -1,0 +1,114 @@
+"""Each process's real peak against the plan's, where weights are sharded or split."""
+
+import itertools
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.tensor import DTensor
+
+import fxcost
+from tests.oracle import Storages, tensors_in
+from tests.runtime.ranks import make_plan, on_ranks
+
+OPTIMIZERS = {"none": None, "adamw": "adamw", "mixed": fxcost.Optimizer("adamw", master_weights=True)}
+
+
+class Resizable(Storages):
+    """FSDP frees a gathered weight by shrinking its storage, which is no op."""
+
+    def add(self, tensors):
+        super().add(tensor._local_tensor if isinstance(tensor, DTensor) else tensor for tensor in tensors)
+
+    def watching_resizes(self):
+        resize = torch.UntypedStorage.resize_
+
+        def counted(storage, size):
+            resize(storage, size)
+            self.add([torch.empty(0, dtype=torch.uint8).set_(storage)])
+            before, reference = self.alive[id(storage)]
+            self.alive[id(storage)], self.total = (size, reference), self.total + size - before
+            self.peak = max(self.peak, self.total)
+
+        return mock.patch.object(torch.UntypedStorage, "resize_", counted)
+
+
+def llama(length, vocabulary):
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=vocabulary, use_cache=False))
+    ids = torch.randint(vocabulary, (8, length))
+    return model, {"input_ids": ids, "labels": ids}
+
+
+def real_peak(plan, model, inputs, has_optimizer):
+    pipe = plan.pipeline(model)
+    adamw = torch.optim.AdamW(pipe.parameters())
+    storages = Resizable()
+    with storages.watching_resizes():
+        for _ in range(2):  # the first step traces, and makes the optimizer's state
+            adamw.zero_grad()
+            with storages:
+                held = pipe.parameters(), model.buffers(), tensors_in(list(adamw.state.values())), inputs.values()
+                storages.add(tensor for tensor in itertools.chain(*held) if not tensor.is_meta)
+                storages.peak = storages.total
+                pipe.step((), inputs)
+                if has_optimizer:
+                    adamw.step()
+    return storages.peak
+
+
+def _errors(cases):
+    errors = {}
+    for length, vocabulary, optimizer, options in cases:
+        model, inputs = llama(length, vocabulary)
+        model = model.bfloat16() if optimizer == "mixed" else model
+        plan = make_plan(model, (), inputs, device="cpu", optimizer=OPTIMIZERS[optimizer], **options)
+        predicted = plan.peak_memory[dist.get_rank() * plan.ranks // plan.world_size]
+        errors[length, vocabulary, optimizer, str(options)] = (
+            predicted / real_peak(plan, model, inputs, optimizer != "none") - 1
+        )
+    return errors
+
+
+def check(processes, cases):
+    errors = on_ranks(processes, _errors, cases, timeout=500)
+    print(f"{len(cases)} cases, the worst off by {max(abs(e) for own in errors for e in own.values()):.1%}")
+    assert not {key: round(error, 3) for own in errors for key, error in own.items() if abs(error) > 0.05}
+
+
+def sharded(shard, microbatches, **options):
+    return {"ranks": 1, "data_parallel": 2, "shard": shard, "microbatches": microbatches} | options
+
+
+def test_real_peaks_are_within_five_percent():
+    cases = [
+        (8, 256, "none", sharded("full", 2)),
+        (64, 2048, "mixed", sharded("full", 1, recompute="full")),
+        (8, 256, "mixed", sharded("state", 2)),
+        (64, 256, "adamw", {"ranks": 1, "tensor_parallel": 2, "microbatches": 2}),
+    ]
+    check(2, cases)
+
+
+@pytest.mark.sweep
+def test_without_a_pipeline():
+    grid = itertools.product((8, 96), (256, 2048), ("none", "mixed"), ("full", "state"), (1, 2))
+    check(2, [(length, size, optimizer, sharded(shard, count)) for length, size, optimizer, shard, count in grid])
+
+
+@pytest.mark.sweep
+def test_with_a_pipeline_or_a_hybrid_group():
+    grid = itertools.product((8, 96), ("full", "state"), ("1f1b", "gpipe", "zb-h1", "interleaved"))
+    cases = [(length, 512, "mixed", sharded(shard, 4, ranks=2, schedule=name)) for length, shard, name in grid]
+    check(
+        4, cases + [(8, 512, "adamw", sharded(shard, 2, data_parallel=4, shard_group=2)) for shard in ("full", "state")]
+    )
+
+
+@pytest.mark.sweep
+def test_with_tensor_parallelism():
+    meshes = {"ranks": 2, "schedule": "1f1b"}, {"ranks": 2, "schedule": "zbv"}, sharded("full", 2), sharded("state", 2)
+    grid = itertools.product((8, 96), ("adamw", "mixed"), meshes)
+    check(4, [(length, 512, each, {"microbatches": 2, "tensor_parallel": 2} | mesh) for length, each, mesh in grid])
