@@ -13,6 +13,7 @@ import fxcost
 from fxcost.planner.schedules import LOOPED, V_SHAPED
 from fxcost.runtime.launch import run_locally
 from tests import zoo
+from tests.runtime import tiny
 
 # Processes fork from a server that has done the slow imports once.
 multiprocessing.set_forkserver_preload(["tests.runtime.preload"])
@@ -41,7 +42,7 @@ def mse(output, target):
 
 def example(name, batch=8, dropout=0.0):
     """The model, its inputs, and the options that give it a loss. Language models ignore unequal numbers of labels."""
-    model, args, kwargs = zoo.build(name, batch, dropout)
+    model, args, kwargs = tiny.build(name, batch) if name in tiny.MODELS else zoo.build(name, batch, dropout)
     if "labels" in kwargs:
         kwargs["labels"][0, 3:], kwargs["labels"][-1, :5] = -100, -100
         return model, args, kwargs, {}

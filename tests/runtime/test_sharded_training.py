@@ -3,6 +3,7 @@
 import copy
 import os
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -283,6 +284,28 @@ def _detours_and_mistakes():
 
 def test_replicas_that_take_different_paths_and_mistakes_that_every_rank_reports():
     on_ranks(2, _detours_and_mistakes)
+
+
+def _sums_started_when_backward_reaches_the_embedding():
+    model, (ids, labels), started = build(), batch(), []
+
+    class Watched(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+        @staticmethod
+        def backward(ctx, grad):
+            started.append(sum(call.kwargs.get("async_op", False) for call in all_reduce.call_args_list))
+            return grad
+
+    model.embed.register_forward_hook(lambda module, args, output: Watched.apply(output))
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        plan_for(model, {"data_parallel": 2}).pipeline(model).step(ids, target=labels)
+    return started[-2:], len(list(model.parameters())) - 1
+
+
+def test_plain_replicas_sum_gradients_during_the_last_backward():
+    for started, all_but_the_table in on_ranks(2, _sums_started_when_backward_reaches_the_embedding):
+        assert started == [0, all_but_the_table]
 
 
 def masked_mean(logits, labels):

@@ -1,9 +1,12 @@
 """Sharded and tensor-parallel plans give the unsplit model's gradients."""
 
+import itertools
+
 import pytest
 
 from fxcost.records.plan import SCHEDULES
 from tests import zoo
+from tests.runtime import tiny
 from tests.runtime.ranks import check_cases, on_ranks
 
 FULL, STATE, REPLICAS = ({"data_parallel": 2, "shard": kind} for kind in ("full", "state", "none"))
@@ -22,21 +25,36 @@ def test_in_pipelines_and_hybrid_groups():
     on_ranks(4, check_cases, [*cases, ("gpt2", "1f1b", None, TENSOR | FULL)])
 
 
-def cases_for(name, meshes, turn):
-    """Each mesh under the next of the schedules, by turns with recomputation and at random cuts."""
-    for at, mesh in enumerate(meshes, turn):
-        seed = at if at % 3 and "tensor_parallel" not in mesh else None
-        yield name, SCHEDULES[at % 8], seed, mesh | (RECOMPUTE if at // 3 % 2 else {})
+def case(name, mesh, turn):
+    """The turn picks the schedule, whether to recompute, and whether to cut at random."""
+    seed = turn if turn % 3 and "tensor_parallel" not in mesh else None
+    return name, SCHEDULES[turn % 8], seed, mesh | (RECOMPUTE if turn // 3 % 2 else {})
 
 
-ALL_FOUR = [kind | groups for groups in (HYBRID, OVER_FOUR) for kind in (FULL, STATE)]
-WITH_TENSOR = [*(TENSOR | each for each in (FULL, STATE, REPLICAS)), {"tensor_parallel": 4}]
-SWEEPS = {
-    "sharded on 2": (2, list(zoo.MODELS), [FULL, STATE] * 5 + [FULL]),
-    "sharded on 4": (4, list(zoo.MODELS), [FULL, STATE] * 2 + ALL_FOUR),
-    "tensor on 2": (2, TRANSFORMERS, [TENSOR] * 8),
-    "tensor on 4": (4, TRANSFORMERS, [TENSOR] * 4 + WITH_TENSOR),
-    "all on 8": (8, TRANSFORMERS, [TENSOR | FULL]),
+def by_turns(names, meshes, each):
+    """Every model on `each` of the meshes, which come round in turn."""
+    turns = [(name, 3 * at + turn) for at, name in enumerate(names) for turn in range(each)]
+    return [case(name, meshes[at % len(meshes)], turn) for at, (name, turn) in enumerate(turns)]
+
+
+def every_schedule(names, meshes):
+    pairs = itertools.product(names, meshes)
+    return [case(name, mesh, 8 * at + turn) for at, (name, mesh) in enumerate(pairs) for turn in range(8)]
+
+
+SHARDED = [FULL, STATE, *(kind | groups for groups in (HYBRID, OVER_FOUR) for kind in (FULL, STATE))]
+SPLIT = [TENSOR, *(TENSOR | each for each in (FULL, STATE, REPLICAS)), {"tensor_parallel": 4}]
+SWEEPS = {  # what a mesh leaves over of the processes is its pipeline
+    "sharded on 2": (2, every_schedule(tiny.MODELS, [FULL, STATE]) + by_turns(zoo.MODELS, [FULL, STATE], 3)),
+    "sharded on 4": (
+        4,
+        every_schedule(["tiny-tied"], SHARDED)
+        + every_schedule(["tiny-odd"], SHARDED[:3])
+        + by_turns(zoo.MODELS, [*SHARDED[:4], FULL], 3),
+    ),
+    "tensor on 2": (2, by_turns(TRANSFORMERS, [TENSOR], 8)),
+    "tensor on 4": (4, every_schedule(["tiny-tied"], SPLIT) + by_turns(TRANSFORMERS, SPLIT[:2], 2)),
+    "all on 8": (8, by_turns(["tiny-tied", "tiny-odd", "llama"], SPLIT[1:3], 2)),
 }
 
 
@@ -44,7 +62,6 @@ SWEEPS = {
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("kind", SWEEPS)
 def test_sweep(kind):
-    """152 combinations with sharding, and 102 with tensor parallelism. What a mesh leaves over is its pipeline."""
-    processes, names, meshes = SWEEPS[kind]
-    cases = [case for turn, name in enumerate(names) for case in cases_for(name, meshes, 3 * turn)]
+    """152 combinations with sharding alone or in a pipeline, and 106 with tensor parallelism."""
+    processes, cases = SWEEPS[kind]
     on_ranks(processes, check_cases, cases, timeout=1700)
