@@ -73,3 +73,15 @@ def test_verify(flags, tolerance, capsys, monkeypatch):
     result = json.loads(capsys.readouterr().out)
     assert result["gradient_difference"] < tolerance and result["step_time"]["measured"] > 0
     assert result["peak_memory"]["predicted"] == pytest.approx(result["peak_memory"]["measured"], rel=0.05)
+
+
+@pytest.mark.parametrize("mesh", [["--data-parallel", "2", "--shard", "full"], ["--tensor-parallel", "2"]])
+def test_verify_runs_sharded_and_tensor_parallel_plans(mesh, capsys, monkeypatch):
+    monkeypatch.setattr(
+        launch, "run_locally", functools.partial(launch.run_locally, start_method="forkserver", timeout=120)
+    )
+    flags = [*mesh, "--ranks", "1", "--device", "cpu", "--steps", "1", "--no-measure", "--json"]
+    assert main(["verify", MODEL, *flags]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["gradient_difference"] < 1e-5
+    assert result["peak_memory"]["predicted"] == pytest.approx(result["peak_memory"]["measured"], rel=0.05)
