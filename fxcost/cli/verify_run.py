@@ -22,7 +22,7 @@ from fxcost.capture.model_tapes import record
 from fxcost.cli import options
 from fxcost.cli.plan import default_batch, make_plan
 from fxcost.cli.workload import load_workload
-from fxcost.costs.memory.optimizers import as_optimizer
+from fxcost.costs.memory.optimizers import as_optimizer, is_8bit
 from fxcost.errors import UsageError
 from fxcost.ir import trees
 from fxcost.ir.batches import get_micro_batch
@@ -50,7 +50,7 @@ def mean_square(output: Any, target: None) -> torch.Tensor:
 def prepare(args: argparse.Namespace, folder: str, measure: bool) -> Plan:
     """Plan, and leave the plan in `folder`. The size of a micro-batch is settled before its ops are timed."""
     costing = options.costing_options(args)
-    if costing["optimizer"] and costing["optimizer"].is_8bit:
+    if costing["optimizer"] and is_8bit(costing["optimizer"]):
         raise UsageError("verify runs torch's own optimizers, and none of them is 8-bit. Give --optimizer adamw.")
     work = load_workload(args, batch=default_batch(args), real=True)
     if not isinstance(work.model, torch.nn.Module):

@@ -27,6 +27,7 @@ def fill(template: Any, items: Sequence[Any]) -> Any:
 
 
 def leaves(tree: Any, path: Path = ()) -> dict[Path, Any]:
+    parts: list[tuple[Any, Any]]
     if isinstance(tree, (tuple, list)):
         parts = list(enumerate(tree))
     elif isinstance(tree, dict):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from fxcost.costs.counts.counting import Counted
-from fxcost.costs.memory.optimizers import Optimizer, optimizer_cost
+from fxcost.costs.memory.optimizers import Optimizer, is_8bit, optimizer_cost
 from fxcost.costs.time.measured import optimizer_signature, signature_of
 from fxcost.costs.time.op_time import op_time, optimizer_time
 from fxcost.hardware.device import Device
@@ -66,7 +66,7 @@ def _timer(call: OpCall) -> Callable[[Stopwatch], float]:
 
 def optimizer_jobs(optimizer: Optimizer | None, params: Sequence[TensorSpec], device: Device) -> list[Job]:
     """A real step over an even sample of the parameters, scaled to all of them."""
-    if optimizer is None or not params or optimizer.master_weights or optimizer.is_8bit:  # torch.optim has neither
+    if optimizer is None or not params or optimizer.master_weights or is_8bit(optimizer):  # torch.optim has neither
         return []
     most = _OPTIMIZER_BYTES[device.kind]
     sample = [

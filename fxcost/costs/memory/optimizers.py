@@ -57,12 +57,8 @@ class Optimizer:
         if (name, self.form) == ("adafactor", "fused"):
             raise UsageError("torch's Adafactor has no fused form. Use 'loop' or 'foreach'.")
         object.__setattr__(self, "name", name)
-        if self.is_8bit and self.form != "auto":
+        if is_8bit(self) and self.form != "auto":
             raise UsageError(f"{name} has one form, a kernel for each parameter. Leave `form` out.")
-
-    @property
-    def is_8bit(self) -> bool:
-        return self.name.endswith("-8bit")
 
     def __str__(self) -> str:
         text = self.name if self.form == "auto" else f"{self.name} ({self.form})"
@@ -74,6 +70,10 @@ class OptimizerCost(NamedTuple):
     temporary: int  # the most that its step adds
     traffic: int
     kernels: int
+
+
+def is_8bit(optimizer: Optimizer) -> bool:
+    return optimizer.name.endswith("-8bit")
 
 
 def as_optimizer(optimizer: str | Optimizer | None) -> Optimizer | None:
@@ -109,7 +109,7 @@ def optimizer_cost(optimizer: Optimizer | None, params: Sequence[TensorSpec], de
     if optimizer is None or not params:
         return OptimizerCost((), 0, 0, 0)
     kind, form = _KINDS[optimizer.name], optimizer.form
-    if optimizer.is_8bit:
+    if is_8bit(optimizer):
         form = "loop"
     elif form == "auto":
         form = "foreach" if device_kind == "cuda" and optimizer.name != "adafactor" else "loop"
@@ -120,9 +120,9 @@ def optimizer_cost(optimizer: Optimizer | None, params: Sequence[TensorSpec], de
     state = masters + sizes * kind.states
     if optimizer.name == "adafactor":
         state += [nbytes for spec in params for nbytes in _factors(spec)]
-    moments = [nbytes for spec in params for nbytes in 2 * _quantised(spec)] if optimizer.is_8bit else []
+    moments = [nbytes for spec in params for nbytes in 2 * _quantised(spec)] if is_8bit(optimizer) else []
     state += moments
-    counts_steps = not (optimizer.name.startswith("sgd") or optimizer.is_8bit)  # in a tensor
+    counts_steps = not (optimizer.name.startswith("sgd") or is_8bit(optimizer))  # in a tensor
     if counts_steps and (device_kind == "cpu" or form == "fused"):  # otherwise the counters stay on the host
         state += [4] * len(params)
     passes = 3 + 2 * kind.states if form == "fused" else kind.passes
