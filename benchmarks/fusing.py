@@ -3,9 +3,10 @@
 python -m benchmarks.fusing           the real step and peak, on this machine's GPU or else its CPU
 python -m benchmarks.fusing head      two real processes, with the head whole and in pieces
 
-The candidates take turns, and each time is the least of five.
+The candidates take turns, and each time is the least of three.
 """
 
+import copy
 import sys
 import time
 from collections.abc import Callable
@@ -20,7 +21,7 @@ import fxcost
 from fxcost.passes import FuseKernels
 from fxcost.runtime.launch import run_locally
 
-VOCABULARY, ROUNDS = 65536, 5
+VOCABULARY, ROUNDS = 65536, 3
 
 
 class Block(nn.Module):
@@ -63,12 +64,12 @@ def allocator_peak(step: Callable[[], object], kind: str) -> int:
     return peak
 
 
-def seconds(step: Callable[[], object], kind: str) -> float:
+def seconds(step: Callable[[], object], kind: str, clock: Callable[[], float] = time.perf_counter) -> float:
     torch.get_device_module(kind).synchronize()
-    start = time.perf_counter()
+    start = clock()
     step()
     torch.get_device_module(kind).synchronize()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def one_device(kind: str) -> None:
@@ -88,7 +89,9 @@ def one_device(kind: str) -> None:
     steps["fuse=True"] = stepping(fused.graph_module)
     for step in steps.values():
         step()
-    rounds = [[seconds(step, kind) for step in steps.values()] for _ in range(ROUNDS)]
+    # One thread's own time is not changed by what else the machine runs.
+    clock = time.process_time if kind == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
+    rounds = [[seconds(step, kind, clock) for step in steps.values()] for _ in range(ROUNDS)]
     held = sum(tensor.nbytes for tensor in (*model.parameters(), *batch))
     for (name, step), times, report in zip(steps.items(), zip(*rounds, strict=True), (eager, None, fused), strict=True):
         line = f"{name:14} {min(times):8.4f} s {(held + allocator_peak(step, kind)) / 2**20:6.0f} MiB"
@@ -98,25 +101,28 @@ def one_device(kind: str) -> None:
 
 def two_processes() -> None:
     torch.manual_seed(0)
-    torch.set_num_threads(1)
-    model, batch = GPT(16384, 128, 16), tuple(torch.randint(16384, (2, 16, 256)))
+    model, batch = GPT(16384, 128, 8), tuple(torch.randint(16384, (2, 16, 256)))
     common = {"ranks": 2, "device": "cpu", "microbatches": 8, "measurements": None}
     plans = {
         "head whole": fxcost.plan(model, batch, passes=FuseKernels(), **common),
         "head in pieces": fxcost.plan(model, batch, fuse=True, **common),
     }
-    times = fxcost.analyze(model, tuple(x[:2] for x in batch), device="cpu", optimizer=None, measurements=None)
-    body = sum(op.time.forward + op.time.backward for op in times.ops if op.module.startswith(("blocks", "embed")))
-    if dist.get_rank() == 0:
-        print(f"The head and the loss are predicted to be {1 - body / times.step_time:.0%} of an eager step.")
-    pipes = {name: plan.pipeline(GPT(16384, 128, 16)) for name, plan in plans.items()}
-    rounds = []
-    for _ in range(1 + ROUNDS):
-        rounds.append([seconds(lambda pipe=pipe: (pipe.step(batch), dist.barrier()), "cpu") for pipe in pipes.values()])
-    for (name, plan), found in zip(plans.items(), zip(*rounds[1:], strict=True), strict=True):
+    pipes = {name: plan.pipeline(copy.deepcopy(model)) for name, plan in plans.items()}
+    times = torch.zeros(1 + ROUNDS, len(pipes), 2)  # by the clock, and of the busier process's own time
+    for row in times:
+        for pair, pipe in zip(row, pipes.values(), strict=True):
+            dist.barrier()
+            start, busy = time.perf_counter(), time.process_time()
+            pipe.step(batch)
+            pair[0], pair[1] = time.perf_counter() - start, time.process_time() - busy
+    dist.all_reduce(times, dist.ReduceOp.MAX)
+    for (name, plan), (step, busy) in zip(plans.items(), times[1:].amin(0).tolist(), strict=True):
         holders = sorted({stage.rank for stage in plan.stages if "head.weight" in stage.state})
+        ops = [(op.module, op.forward.time + op.backward.time) for op in plan.report.ops]
+        share = sum(seconds for module, seconds in ops if module in ("", "head")) / sum(each for _, each in ops)
         if dist.get_rank() == 0:
-            print(f"{name:15} {min(found):.2f} s   predicted {plan.step_time:.2f} s, on ranks {holders}")
+            print(f"{name:15} {step:.2f} s, busier rank {busy:.2f} s   predicted {plan.step_time:.2f} s", end=", ")
+            print(f"{share:.0%} of the work in the head, on ranks {holders}")
 
 
 if __name__ == "__main__":

@@ -104,11 +104,12 @@ class LossPiece(torch.autograd.Function):
         _check_summed(trains and ctx.needs_input_grad[7], total is not None)
         grad = for_hidden or for_bias or total is not None
         logits = functional.linear(hidden, weight, None if bias is None else bias.to(weight.dtype))
-        loss, *slope = own.loss_rows.default(key, logits, target, weights, class_weights, grad)
+        losses, *formed = own.loss_rows.default(key, logits, target, weights, class_weights, grad)
+        loss, slope = losses.sum(), formed[0] if formed else logits
         del logits
         if total is not None:
-            loss = own.add_product.default(total, slope[0].T, hidden, added, index, loss)
-        ctx.save_for_backward(slope[0] @ weight if for_hidden else None, slope[0].sum(0) if for_bias else None)
+            loss = own.add_product.default(total, slope.T, hidden, added, index, loss)
+        ctx.save_for_backward(slope @ weight if for_hidden else None, slope.sum(0) if for_bias else None)
         ctx.continues, ctx.tallies = before is not None, tally is not None
         return loss if before is None else before + loss
 
@@ -162,8 +163,8 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, added: Tensor | None, inde
 
 
 def _add_in_parts(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """Under autocast the product is narrower than the sum. In parts, it fits where the logits have just been."""
-    rows = max(1, a.numel() // (4 * b.shape[1]))
+    """Under autocast the product is narrower than the sum. In parts, it is small beside the logits."""
+    rows = max(1, a.numel() // (32 * b.shape[1]))
     for part, factor in zip(total.split(rows), a.split(rows), strict=True):
         part += factor @ b
 

@@ -21,12 +21,13 @@ class RowLoss:
 
     def __init__(self, transforms: tuple[Transform, ...], flops: int, ignore_index: int, smoothing: float) -> None:
         self.flops, self._transforms = flops, transforms
+        self.overwrites = not flops  # Inductor would store transformed logits in a buffer of its own anyway
         self._ignore_index, self._smoothing = ignore_index, smoothing
         self.kernels = {grad: Compiled(functools.partial(self._rows, grad)) for grad in (False, True)}
 
     def _rows(self, grad: bool, logits: Tensor, target: Tensor, weights: Tensor, *by_class: Tensor) -> list[Tensor]:
         """Each row's loss is the sum over classes of `wanted * -log_softmax`, where `wanted` is its soft label."""
-        logits = scores = logits.detach().requires_grad_(grad)
+        leaf = scores = logits.clone().requires_grad_(grad)
         for transform in self._transforms:
             scores = transform(scores)
         scores = scores.to(_wide(logits.dtype))
@@ -41,11 +42,14 @@ class RowLoss:
             spread = self._smoothing / classes * (by_class[0].to(z.dtype) if by_class else z.new_ones(classes))
             loss = loss + log_total * spread.sum() - (z * spread).sum(1, keepdim=True)
             wanted, mass = wanted + spread, mass + spread.sum()
-        total = torch.where(counted, loss, 0).sum()
-        if not grad:
-            return [total]
-        slope = torch.where(counted, (z - log_total).exp() * mass - wanted, 0)
-        return [total, torch.autograd.grad(scores, logits, slope)[0].contiguous()]
+        losses = torch.where(counted, loss, 0).squeeze(1)
+        if grad:
+            slope = torch.where(counted, (z - log_total).exp() * mass - wanted, 0)
+            slope = torch.autograd.grad(scores, leaf, slope)[0]
+            if not self.overwrites:
+                return [losses, slope.contiguous()]
+            logits.copy_(slope)
+        return [losses]
 
 
 _losses: dict[str, RowLoss] = {}
@@ -68,19 +72,20 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 def _run(
     key: str, logits: Tensor, target: Tensor, weights: Tensor, by_class: Tensor | None, grad: bool
 ) -> list[Tensor]:
+    """Each row's loss and then, with `grad`, the logits' gradient, unless that has overwritten them."""
     return _loss_of(key).kernels[grad]([logits, target, weights, *([] if by_class is None else [by_class])])
 
 
 def _shapes(
     key: str, logits: Tensor, target: Tensor, weights: Tensor, by_class: Tensor | None, grad: bool
 ) -> list[Tensor]:
-    total = logits.new_empty((), dtype=_wide(logits.dtype))
-    return [total, logits.new_empty(logits.shape)] if grad else [total]
+    losses = logits.new_empty(len(logits), dtype=_wide(logits.dtype))
+    return [losses, logits.new_empty(logits.shape)] if grad and not _loss_of(key).overwrites else [losses]
 
 
 _library = torch.library.Library("fxcost", "FRAGMENT")
 _library.define(
-    "loss_rows(str key, Tensor logits, Tensor target, Tensor weights, Tensor? by_class, bool grad) -> Tensor[]"
+    "loss_rows(str key, Tensor(a!) logits, Tensor target, Tensor weights, Tensor? by_class, bool grad) -> Tensor[]"
 )
 _library.impl("loss_rows", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("fxcost::loss_rows", _shapes, lib=_library)

@@ -16,11 +16,12 @@ def compiled_load(call: OpCall, flops: int, device: Device) -> Load:
     A softmax passes over a row of logits three times: for its maximum, its sum and its result.
     """
     read, kernels = sum(map(stored_bytes, call.inputs)), 1
-    largest = max(call.inputs, key=stored_bytes)
+    largest = call.arg("logits") or max(call.inputs, key=stored_bytes)
     if call.arg("grads") and any(spec.numel * 16 <= largest.numel for spec in call.results):
         read, kernels = 2 * read, 2
-    elif call.op.__name__.startswith("loss_rows") and largest.shape[-1] * largest.dtype.itemsize > _CACHED_ROW:
+    elif call.arg("logits") and largest.shape[-1] * largest.dtype.itemsize > _CACHED_ROW:
         read *= 3
-    traffic = read + sum(spec.nbytes for spec in call.results)
+    overwritten = largest.nbytes if call.arg("grad") and len(call.results) == 1 else 0
+    traffic = read + overwritten + sum(spec.nbytes for spec in call.results)
     arithmetic = {"transcendental": flops / device.peak_flops("fp32")}
     return Load(arithmetic, {"pointwise": traffic / device.bandwidth}, traffic, kernels, host={"launch": _HOST_CALLS})
