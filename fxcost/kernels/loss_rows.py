@@ -27,7 +27,7 @@ class RowLoss:
 
     def _rows(self, grad: bool, logits: Tensor, target: Tensor, weights: Tensor, *by_class: Tensor) -> list[Tensor]:
         """Each row's loss is the sum over classes of `wanted * -log_softmax`, where `wanted` is its soft label."""
-        leaf = scores = logits.clone().requires_grad_(grad)
+        leaf = scores = (logits.clone() if self.overwrites else logits.detach()).requires_grad_(grad)
         for transform in self._transforms:
             scores = transform(scores)
         scores = scores.to(_wide(logits.dtype))
@@ -42,7 +42,9 @@ class RowLoss:
             spread = self._smoothing / classes * (by_class[0].to(z.dtype) if by_class else z.new_ones(classes))
             loss = loss + log_total * spread.sum() - (z * spread).sum(1, keepdim=True)
             wanted, mass = wanted + spread, mass + spread.sum()
-        losses = torch.where(counted, loss, 0).squeeze(1)
+        losses = torch.where(counted, loss, 0)
+        # Left by row, all passes share one loop. Summed, a later pass can reuse an earlier one's buffer.
+        losses = losses.squeeze(1) if self.overwrites else losses.sum()
         if grad:
             slope = torch.where(counted, (z - log_total).exp() * mass - wanted, 0)
             slope = torch.autograd.grad(scores, leaf, slope)[0]
@@ -72,15 +74,16 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 def _run(
     key: str, logits: Tensor, target: Tensor, weights: Tensor, by_class: Tensor | None, grad: bool
 ) -> list[Tensor]:
-    """Each row's loss and then, with `grad`, the logits' gradient, unless that has overwritten them."""
+    """The loss, by row or summed, and then, with `grad`, the logits' gradient, unless that has overwritten them."""
     return _loss_of(key).kernels[grad]([logits, target, weights, *([] if by_class is None else [by_class])])
 
 
 def _shapes(
     key: str, logits: Tensor, target: Tensor, weights: Tensor, by_class: Tensor | None, grad: bool
 ) -> list[Tensor]:
-    losses = logits.new_empty(len(logits), dtype=_wide(logits.dtype))
-    return [losses, logits.new_empty(logits.shape)] if grad and not _loss_of(key).overwrites else [losses]
+    overwrites = _loss_of(key).overwrites
+    losses = logits.new_empty(logits.shape[:1] if overwrites else (), dtype=_wide(logits.dtype))
+    return [losses, logits.new_empty(logits.shape)] if grad and not overwrites else [losses]
 
 
 _library = torch.library.Library("fxcost", "FRAGMENT")
