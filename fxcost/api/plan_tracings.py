@@ -11,7 +11,7 @@ from fxcost.hardware.device import Device
 from fxcost.passes import EstimateTime
 from fxcost.passes.partition_stages import costed_ops, follow_stages, has_stages
 from fxcost.planner.choices import Choices
-from fxcost.planner.search import Form
+from fxcost.planner.forms import Form
 from fxcost.recipe.options import Recipe
 from fxcost.recipe.road import annotate
 from fxcost.recipe.tensor_parallel import with_tensor_parallel

@@ -28,6 +28,8 @@ class Costs:
     """
 
     FIGURES: ClassVar[list[str]] = []
+    # The figures that no size of micro-batch changes.
+    OF_THE_STATE = ("optimizer", "state", "weights", "outer_weights", "rounded", "buffers", "grads", "outer_grads")
 
     # Seconds for one micro-batch.
     forward = _Figure()

@@ -10,9 +10,9 @@ from fxcost.planner.chain import Chain
 from fxcost.planner.choices import Choices
 from fxcost.planner.events import check_size
 from fxcost.planner.fitting import Layout
-from fxcost.planner.recomputation import Recomputation
+from fxcost.planner.forms import Form, Forms
 from fxcost.planner.schedules import LOOPED, V_SHAPED, allows
-from fxcost.planner.search import BatchSharing, Form, Request, SearchResult, search
+from fxcost.planner.search import BatchSharing, Request, SearchResult, search
 from fxcost.records.limits import MAX_RANKS
 from fxcost.records.units import format_bytes
 
@@ -33,14 +33,14 @@ class Searcher:
     def __init__(self, costed: Callable[[Form], Cuttable | None]) -> None:
         self._costed = costed
         self._cuttables: dict[Chain, Cuttable] = {}
-        self._models: dict[Form, Recomputation | None] = {}
+        self._forms = Forms(self._chain)
 
     def run(self, choices: Choices, shapes: Sequence[BatchSharing], **options: Any) -> SearchResult:
         """`options` are those of `Request`."""
         names = choices.split
         split = names if isinstance(names, str) else lambda chain: self._cuttables[chain].positions(names)
         pinned = choices.schedule, choices.stages_per_rank, split, choices.recompute
-        return search(Request(shapes, self._chain, *pinned, models=self._models, **options))
+        return search(Request(shapes, self._forms, *pinned, **options))
 
     def best(
         self, choices: Choices, shapes: Sequence[BatchSharing], remedy: Callable[[Layout], str], **options: Any

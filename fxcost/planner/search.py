@@ -19,6 +19,7 @@ from fxcost.planner.costs import Costs
 from fxcost.planner.events import MAX_ACTIONS, Events
 from fxcost.planner.fitting import SMALL, Layout, settle
 from fxcost.planner.floors import Variant, floor_of
+from fxcost.planner.forms import Form, Forms
 from fxcost.planner.pricing import Cluster, Pricing
 from fxcost.planner.recomputation import Recomputation
 from fxcost.planner.schedules import LOOPED, allows
@@ -32,13 +33,6 @@ EXACT_WORK = 150_000  # ops² × partitions that are settled, where all were enu
 RUNNERS_UP_WORK = 9_000  # ops × partitions that are settled once the winner is known
 
 Line = Iterator["float | Layout | Line"]
-
-
-class Form(NamedTuple):
-    """What a device's graph depends on."""
-
-    size: int  # of a micro-batch
-    tensor: int = 1  # how many devices share each tensor
 
 
 class BatchSharing(NamedTuple):
@@ -56,7 +50,7 @@ class BatchSharing(NamedTuple):
 @dataclass
 class Request:
     shapes: Sequence[BatchSharing]
-    chain: Callable[[Form], Chain | None]  # None where the model refuses it
+    forms: Forms
     schedule: str | None = None
     stages_per_rank: int | None = None
     split: str | Callable[[Chain], Sequence[int]] = "auto"
@@ -64,7 +58,6 @@ class Request:
     runners_up: int = 3
     any_will_do: bool = False  # stop at the first layout that fits
     within: float = np.inf  # the step time beyond which no layout is wanted
-    models: dict[Form, Recomputation | None] = field(default_factory=dict)  # which several searches may share
     progress: Callable[[float], None] = lambda done: None
 
 
@@ -92,7 +85,11 @@ def _cuts_by_rule(chain: Chain, stages: int) -> dict[str, np.ndarray]:
 class _Search:
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.models = request.models
+        self.forms = request.forms
+        self.wanted = {  # the sizes of each degree
+            tensor: sorted({shape.size for shape in request.shapes if shape.form.tensor == tensor})
+            for tensor in {shape.form.tensor for shape in request.shapes}
+        }
         self.best, self.spent = np.inf, 0
         self.misses: list[tuple[float, Layout | Callable[[], Layout]]] = []  # the nearest, by the share lacking
         self.cuts_by_rule = functools.cache(_cuts_by_rule)
@@ -143,18 +140,12 @@ class _Search:
     def _missed(self, share: float, make: Layout | Callable[[], Layout]) -> None:
         self.misses = sorted([*self.misses, (share, make)], key=lambda miss: miss[0])[:3]
 
-    def _model(self, form: Form) -> Recomputation | None:
-        if form not in self.models:
-            chain = self.request.chain(form)
-            self.models[form] = Recomputation(chain) if chain is not None else None
-        return self.models[form]
-
     def _variants(self, shape: BatchSharing) -> Iterator[tuple[str, int]]:
         request, ranks = self.request, len(shape.cluster.kinds)
         counts: Sequence[int] = (1,) if ranks == 1 and not request.schedule else (1, 2, 3, 4)
         if request.stages_per_rank:
             counts = (request.stages_per_rank,)
-        elif callable(request.split) and (known := [model for model in self.models.values() if model]):
+        elif callable(request.split) and (known := [model for model in self.forms.known.values() if model]):
             counts = ((len(request.split(known[0].chain)) + 1) // ranks or 1,)
         for name, count in itertools.product([request.schedule] if request.schedule else PREFERENCE, counts):
             # A looped schedule with one stage a rank is one of the plain ones, so it is there only on request.
@@ -163,50 +154,35 @@ class _Search:
                 yield name, count
 
     def _shape(self, shape: BatchSharing) -> Line:
-        """Tracing a form is the dearest move, so the forms that are known bound it first.
-
-        A micro-batch takes no less time than a smaller one, and no less for each sample than a larger one.
-        """
-        form = shape.form
-        known = -1
-        while known < len(self.models):
-            known = len(self.models)
-            yield self._arithmetic(shape)
-        if form not in self.models and self._sizes(form.tensor):
-            self._model(max(each.form for each in self.request.shapes if each.form.tensor == form.tensor))
-        known = -1
-        while form not in self.models and known < len(self.models):
-            known = len(self.models)
-            if models := self._sizes(form.tensor):
-                scaled = [each.chain.totals.table * min(shape.size / size, 1) for size, each in models.items()]
-                totals = Costs(np.max(scaled, axis=0))
-                near = min(models, key=lambda size: abs(np.log(size / shape.size)))
-                bounds = (
-                    self._floor(totals, models[near], shape.size / near, shape, *v) for v in self._variants(shape)
-                )
-                floor, overflow = min(bounds, key=lambda pair: (pair[1] > 0, pair[0]), default=(0.0, 0.0))
-                if overflow > 0 and near < shape.size:
-                    return
-                yield floor
-        if np.isfinite(self.best) and form not in self.models:
-            return  # not worth a trace for the sake of a runner-up
-        if model := self._model(form):
+        """It is bounded by the forms that are known, again and again, before its own is traced."""
+        form, forms, known = shape.form, self.forms, -1
+        while form not in forms.known:
+            if known < len(forms.known):
+                known = len(forms.known)
+                yield self._evenly(shape)
+                if sizes := forms.sizes(form.tensor):
+                    near, totals = min(sizes, key=lambda size: abs(np.log(size / shape.size))), forms.least(form)
+                    assert totals is not None
+                    bounds = (
+                        self._floor(totals, sizes[near], shape.size / near, shape, *v) for v in self._variants(shape)
+                    )
+                    floor, overflow = min(bounds, key=lambda pair: (pair[1] > 0, pair[0]), default=(0.0, 0.0))
+                    if overflow > 0 and near < shape.size:
+                        return
+                    yield floor
+            elif np.isfinite(self.best) or np.isfinite(self.request.within):
+                return  # not worth a trace for the sake of a runner-up
+            else:
+                forms.model(forms.telling(form, self.wanted[form.tensor]) or form)
+        yield self._evenly(shape)
+        if model := forms.model(form):
             for name, count in self._variants(shape):
                 if 3 * len(shape.cluster.kinds) * count * shape.microbatches <= MAX_ACTIONS:
                     yield self._variant(model, shape, name, count)
 
-    def _sizes(self, tensor: int) -> dict[int, Recomputation]:
-        return {form.size: model for form, model in self.models.items() if model and form.tensor == tensor}
-
-    def _arithmetic(self, shape: BatchSharing) -> float:
-        """The step, if its work were shared out evenly and at no cost."""
-        size, tensor = shape.form
-        each = (
-            model.chain.totals.time.min() * min(size / form.size, 1) * form.tensor / tensor
-            for form, model in self.models.items()
-            if model and form.tensor <= tensor
-        )
-        return float(max(each, default=0.0) * shape.microbatches / len(shape.cluster.kinds))
+    def _evenly(self, shape: BatchSharing) -> float:
+        """The step, if its work were shared out over the ranks at no cost."""
+        return self.forms.least_time(shape.form) * shape.microbatches / len(shape.cluster.kinds)
 
     def _floor(
         self, totals: Costs, model: Recomputation, scale: float, shape: BatchSharing, name: str, count: int
