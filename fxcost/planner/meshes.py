@@ -71,7 +71,7 @@ class Degrees(NamedTuple):
         found = [
             Arrangement(Mesh(ranks, replicas // group, group, tensor, per_machine), kind)
             for ranks, replicas, tensor in self._factors(per_machine)
-            for kind, group in self._shardings(replicas, tensor, per_machine)
+            for kind, group in self._shardings(ranks, replicas, tensor, per_machine)
         ]
         if self.shard in SHARDINGS[1:]:
             found = [each for each in found if each.shard == self.shard] or found
@@ -94,17 +94,19 @@ class Degrees(NamedTuple):
                 if allowed and pinned and ranks <= MAX_RANKS:
                     yield ranks, replicas, tensor
 
-    def _shardings(self, replicas: int, tensor: int, per_machine: int) -> Iterator[tuple[str, int]]:
-        """A group that is smaller than all replicas can gain only by keeping to fewer machines, so it fills them."""
-        if (self.shard in (None, "none") or replicas == 1) and self.shard_group in (None, 1):
+    def _shardings(self, ranks: int, replicas: int, tensor: int, per_machine: int) -> Iterator[tuple[str, int]]:
+        """A group of fewer than all replicas can gain only by keeping to fewer machines, so it fills those it has.
+
+        It takes several only where each micro-batch gathers the whole model, since little else travels so often.
+        """
+        if self.shard_group == 1 or (self.shard_group is None and (self.shard in (None, "none") or replicas == 1)):
             yield "none", 1
-        for kind in SHARDINGS[1:] if self.shard is None else (self.shard,) if self.shard != "none" else ():
+        for kind in (each for each in SHARDINGS[1:] if self.shard in (None, each)):
             for group in reversed(divisors(replicas)[1:]):
-                natural = group == replicas or group * tensor % per_machine == 0
+                machines, rest = divmod(group * tensor, per_machine)
+                natural = group == replicas or (not rest and (machines == 1 or (kind, ranks) == ("full", 1)))
                 if group == self.shard_group or (natural and self.shard_group is None):
                     yield kind, group
-        if self.shard in SHARDINGS[1:] and self.shard_group == 1 and replicas > 1:
-            yield "none", 1
 
 
 _COUNTS = ("ranks", "data_parallel", "tensor_parallel", "shard_group")
