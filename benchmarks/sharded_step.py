@@ -71,8 +71,9 @@ def sharded_by_hand(model: nn.Sequential, ids: torch.Tensor) -> Contender:
 
 
 def split_by_hand(model: nn.Sequential, ids: torch.Tensor) -> Contender:
-    styles = {f"*.{name}": ColwiseParallel() for name in ("q", "k", "v", "up")}
-    styles |= {f"*.{name}": RowwiseParallel() for name in ("out", "down")}
+    blocks = range(1, LAYERS + 1)
+    styles = {f"{at}.{name}": ColwiseParallel() for at in blocks for name in ("q", "k", "v", "up")}
+    styles |= {f"{at}.{name}": RowwiseParallel() for at in blocks for name in ("out", "down")}
     styles["0"] = RowwiseParallel(input_layouts=Replicate())
     styles[str(len(model) - 1)] = ColwiseParallel(output_layouts=Shard(-1), use_local_output=False)
     parallelize_module(model, init_device_mesh("cpu", (2,)), styles)

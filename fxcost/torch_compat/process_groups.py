@@ -1,7 +1,13 @@
 """Finding the process group that a collective in a graph names."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
+
+# From one flat tensor into another. torch 2.11 has only the names that later releases warn of.
+all_gather: Any = getattr(dist, "all_gather_single", None) or getattr(dist, "all_gather_into_tensor", None)
+reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or getattr(dist, "reduce_scatter_tensor", None)
 
 
 def group_ranks(group: object) -> tuple[int, ...] | None:

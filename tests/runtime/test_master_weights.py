@@ -63,7 +63,7 @@ def _training(folder, replicas):
     model, x, y = case(8)
     narrow, wide, fresh = copy.deepcopy(model), copy.deepcopy(model).float(), copy.deepcopy(model)
     options = {"loss_fn": loss_fn, "target": y, "microbatches": 2 // replicas, "data_parallel": replicas}
-    plan = make_plan(model, x, **options, schedule="1f1b", optimizer=MIXED)
+    plan = make_plan(model, x, **options, schedule="1f1b", optimizer=MIXED, split=["2"] if replicas == 1 else "auto")
     pipe = plan.pipeline(model)
     optimizer, plain = torch.optim.SGD(pipe.parameters(), 0.01), torch.optim.SGD(wide.parameters(), 0.01)
     for step in range(6):

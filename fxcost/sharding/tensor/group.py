@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fxcost.errors import UsageError
+from fxcost.torch_compat import process_groups
 
 _current: list[dist.ProcessGroup] = []  # no context variable, since a GPU's backward runs on another thread
 
@@ -43,13 +44,13 @@ def _all_reduce(x: Tensor, group_size: int, largest: bool = False) -> Tensor:
 
 def _all_gather(x: Tensor, group_size: int) -> Tensor:
     gathered = x.new_empty(group_size, *x.shape)
-    dist.all_gather_into_tensor(gathered.view(-1), x.view(-1), _group(group_size))
+    process_groups.all_gather(gathered.view(-1), x.view(-1), _group(group_size))
     return gathered
 
 
 def _reduce_scatter(x: Tensor, group_size: int) -> Tensor:
     own = x.new_empty(x.shape[1:])
-    dist.reduce_scatter_tensor(own.view(-1), x.view(-1), group=_group(group_size))
+    process_groups.reduce_scatter(own.view(-1), x.view(-1), group=_group(group_size))
     return own
 
 
