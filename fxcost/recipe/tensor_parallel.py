@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from fxcost.errors import UsageError
 from fxcost.passes import ShardTensors
 from fxcost.recipe.microbatches import without_own_rewrites
 from fxcost.recipe.options import Recipe
@@ -9,7 +10,10 @@ from fxcost.recipe.options import Recipe
 
 def tensor_degree(recipe: Recipe) -> int | None:
     """That of a `ShardTensors` among its passes."""
-    return next((each.degree for each in recipe.passes if isinstance(each, ShardTensors)), None)
+    degrees = [each.degree for each in recipe.passes if isinstance(each, ShardTensors)]
+    if len(degrees) > 1:
+        raise UsageError(f"passes has ShardTensors {len(degrees)} times. Give it once, with the size of the group.")
+    return degrees[0] if degrees else None
 
 
 def with_tensor_parallel(recipe: Recipe, degree: int) -> Recipe:

@@ -29,7 +29,8 @@ def title(record: Record) -> str:
     report = report_of(record)
     if isinstance(record, PlanRecord):
         counts = collections.Counter(rank.device.name for rank in record.ranks)
-        devices = " + ".join(f"{count * record.data_parallel} × {name}" for name, count in counts.items())
+        per_rank = record.data_parallel * record.tensor_parallel
+        devices = " + ".join(f"{count * per_rank} × {name}" for name, count in counts.items())
         return f"{report.model} on {devices}"
     return f"{report.model} on {report.device.name}"
 
@@ -295,11 +296,16 @@ def alternative_name(other: Alternative) -> str:
 
 
 def alternatives_table(plan: PlanRecord) -> Table:
+    def mesh(other: Alternative) -> str:
+        tensor = f"×{other.tensor_parallel}" if other.tensor_parallel > 1 else ""
+        sharding = f" {_sharding(other)}" if other.shard != "none" else ""
+        return f"{other.ranks}×{other.data_parallel}{tensor}{sharding}"
+
     body = [
         (
             alternative_name(other),
             other.schedule,
-            f"{other.ranks}×{other.data_parallel}" + (f" {_sharding(other)}" if other.shard != "none" else ""),
+            mesh(other),
             str(other.microbatches),
             format_seconds(other.step_time),
             f"{other.step_time / plan.step_time:.2f}×",

@@ -40,10 +40,9 @@ class Retracer:
         self.recipe = Recipe(
             autocast=getattr(torch, plan.autocast) if plan.autocast else None,
             opaque=(*plan.opaque, *(each for each in recipe.opaque if isinstance(each, type))),
-            passes=self._passes(recipe, passes),
+            passes=tuple(map(self._as_planned, self._passes(recipe, passes))),
         )
-        self._as_written, rewrites = without_own_rewrites(self.recipe)
-        self.own_rewrites = tuple(map(self._as_planned, rewrites))
+        self._as_written, self.own_rewrites = without_own_rewrites(self.recipe)
 
     def _as_planned(self, rewrite: Pass) -> Pass:
         """The weights stay where the plan put them, whatever the inputs."""

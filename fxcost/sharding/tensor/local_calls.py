@@ -1,7 +1,7 @@
 """One step as a device runs it on its own shares."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,7 +9,7 @@ from fxcost.ir import graph_ops
 from fxcost.ir.tape import Step, Value
 from fxcost.probing.rewriting import Draft
 from fxcost.sharding.axes import name_of
-from fxcost.sharding.calls import RESHAPES, picked_ranges
+from fxcost.sharding.calls import PICKS, RESHAPES, picked_ranges
 from fxcost.sharding.placements import Placement, Split
 from fxcost.sharding.tensor import group
 
@@ -37,11 +37,38 @@ def local_call(
         if results is None:
             func = OwnDraws.of(step) if step.effect.random else step.func
             results = draft.add(func, step.effect.signature.arguments, inputs)
+            if not _picks_its_share(step, draft.steps[-1], size):
+                raise NotLocal(step)
     except (RuntimeError, IndexError, ValueError) as error:
         raise NotLocal(step) from error
     if [value.spec.shape for value in results] != list(shapes):
         raise NotLocal(step)
     return results
+
+
+class _Pick(NamedTuple):
+    length: int  # of the axis
+    rows: range
+
+    def is_share_of(self, whole: "_Pick", size: int) -> bool:
+        if self.length == whole.length:
+            return self.rows == whole.rows
+        start, stop, stride = self.rows.start, self.rows.stop, self.rows.step
+        if stride == 1:
+            return range(start * size, stop * size) == whole.rows
+        return start < stride and all(each.rows == range(start, each.length, stride) for each in (self, whole))
+
+
+def _picks_its_share(whole: Step, local: Step, size: int) -> bool:
+    """Positions among a call's arguments are those of the whole axis, and no shape shows that of `x[..., :4] = 0`."""
+
+    def picks(step: Step) -> list[_Pick]:
+        calls = [call for call in step.effect.calls if name_of(call) in PICKS]
+        found = [_Pick(call.inputs[0].shape[call.arg("dim")], range(*s)) for call in calls for s in picked_ranges(call)]
+        return [pick for pick in found if len(pick.rows) < pick.length]
+
+    own, wanted = picks(local), picks(whole)
+    return len(own) == len(wanted) and all(a.is_share_of(b, size) for a, b in zip(own, wanted, strict=True))
 
 
 def _resized(
