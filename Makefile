@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: demo test sweep gpu
 
 demo: .venv/.models
-	$(BIN)/fxcost plan llama-3-8b --ranks 8 --device h100 --batch 32 --seq 4096 -o plan.json -o plan.html
+	$(BIN)/fxcost plan llama-3-8b --cluster 8xh100 --batch 32 --seq 8k --dtype bf16 --master-weights --fuse -o plan.json -o plan.html
 
 test: .venv/.dev
 	$(BIN)/ruff check .

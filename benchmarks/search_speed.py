@@ -1,9 +1,10 @@
 """The full search beside one forward and backward under torch's FlopCounterMode on fake tensors.
 
-python -m benchmarks.search_speed [MODEL ...] [--repeats N]
+python -m benchmarks.search_speed [MODEL ...] [--repeats N] [--cluster]
 
 Each timing is the first call in a fresh process, after imports and after the model is built. Nothing is
 pinned. The batch has four sequences of 4,096 tokens for each H100, and the weights are bf16.
+With --cluster, every mesh is searched too, with master weights and sequences of 8,192 tokens.
 """
 
 import argparse
@@ -16,19 +17,24 @@ import time
 from benchmarks import speed
 
 RANKS = {"llama-3-8b": 8, "llama-3-70b": 32, "llama-3-405b": 128}
+CLUSTERS = {"llama-3-8b": (8, 32), "llama-3-70b": (64, 256), "llama-3-405b": (512, 512)}  # H100s, and the batch
 
 
-def search_once(name: str) -> str:
+def search_once(name: str, cluster: bool) -> str:
     import torch
 
-    from fxcost import MetaTensorMode, plan
+    from fxcost import MetaTensorMode, Optimizer, plan
     from fxcost.records import codec
 
+    options, shape = {"ranks": RANKS[name], "device": "h100"}, (4 * RANKS[name], 4096)
+    if cluster:
+        options = {"cluster": f"{CLUSTERS[name][0]}xh100", "optimizer": Optimizer(master_weights=True)}
+        shape = CLUSTERS[name][1], 8192
     with MetaTensorMode():
         model = speed.build(name)[0].bfloat16()
-        ids = torch.zeros(4 * RANKS[name], 4096, dtype=torch.long)
+        ids = torch.zeros(shape, dtype=torch.long)
     start = time.perf_counter()
-    found = plan(model, (), {"input_ids": ids, "labels": ids}, ranks=RANKS[name], device="h100", measurements=None)
+    found = plan(model, (), {"input_ids": ids, "labels": ids}, **options, measurements=None)
     seconds, memory = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     return f"{seconds} {memory:.2f} GiB resident, {len(codec.dumps(found._record)) / 1e6:.1f} MB saved: {found!r}"
 
@@ -37,12 +43,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(RANKS), metavar="MODEL")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--cluster", action="store_true")
     parser.add_argument("--once", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.once:
-        return print(search_once(options.once))
+        return print(search_once(options.once, options.cluster))
     for name in options.models:
-        command = [sys.executable, "-m", "benchmarks.search_speed", "--once", name]
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks.search_speed",
+            "--once",
+            name,
+            *(["--cluster"] if options.cluster else []),
+        ]
         searches, passes = [], []
         for _ in range(options.repeats):  # in turns, so that a slow spell of the machine falls on both
             seconds, rest = subprocess.check_output(command, text=True).strip().split(" ", 1)

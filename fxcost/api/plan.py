@@ -166,7 +166,8 @@ class Plan(Result):
         """The cuts for another trainer, which needs a plan that cuts between modules, as `split="whole-blocks"` does.
 
         "split-spec" gives the `split_spec` of torch's `pipeline()`, "torchtitan" each stage's module names,
-        and "megatron" the text for `--pipeline-model-parallel-layout`.
+        and "megatron" the text for `--pipeline-model-parallel-layout`. "torchtitan-settings" and "megatron-settings"
+        give those with the degrees: as a dict by section, and as flags.
         """
         from fxcost.api.plan_export import export
 
@@ -178,7 +179,9 @@ class Plan(Result):
         return Retracer(self._record, model, self._example, self._recipe, passes)
 
     def __repr__(self) -> str:
+        mesh = f"tensor-parallel {self.tensor_parallel}, " if self.tensor_parallel > 1 else ""
+        mesh += f"{self.shard} sharding over {self.shard_group}, " if self.shard != "none" else ""
         return (
-            f"<Plan of {self._record.report.model}: {len(self.stages)} stages on {self.ranks} ranks, {self.schedule}, "
-            f"{self.microbatches} micro-batches, {format_seconds(self.step_time)}>"
+            f"<Plan of {self._record.report.model}: {len(self.stages)} stages on {self.ranks} ranks, {mesh}"
+            f"{self.schedule}, {self.microbatches} micro-batches, {format_seconds(self.step_time)}>"
         )

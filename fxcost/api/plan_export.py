@@ -1,14 +1,15 @@
-"""A plan's cuts in the terms of other trainers."""
+"""A plan's cuts and degrees in the terms of other trainers."""
 
 import warnings
 from typing import Any
 
+from fxcost.api.plan_settings import megatron_settings, torchtitan_settings
 from fxcost.errors import FxcostWarning, PlanError, unknown_name
 from fxcost.planner.schedules import V_SHAPED
 from fxcost.records.plan import PlanRecord
 from fxcost.records.report import ModuleRecord
 
-FORMATS = ("split-spec", "torchtitan", "megatron")
+FORMATS = ("split-spec", "torchtitan", "megatron", "torchtitan-settings", "megatron-settings")
 _TORCHTITAN_ENDS = {"Embedding": "tok_embeddings", "Norm": "norm", "Linear": "lm_head"}  # by a word in the class name
 _MEGATRON_SCHEDULES = ("1f1b", "interleaved")
 _REMEDY = "Plan with split='whole-blocks'."
@@ -18,6 +19,10 @@ def export(record: PlanRecord, format: str) -> Any:
     name = str(format).strip().lower().replace("_", "-")
     if name not in FORMATS:
         raise unknown_name("export format", format, FORMATS)
+    if name.endswith("-settings"):
+        trainer = name.removesuffix("-settings")
+        cuts = export(record, trainer) if len(record.stages) > 1 else None
+        return torchtitan_settings(record, cuts) if trainer == "torchtitan" else megatron_settings(record, cuts)
     modules = {module.name for module in record.report.modules}
     for stage in record.stages[1:]:
         if stage.cut not in modules:

@@ -5,6 +5,7 @@ import dataclasses
 import json
 from typing import TYPE_CHECKING, Any
 
+from fxcost.api.plan_export import FORMATS
 from fxcost.cli import options
 from fxcost.errors import UsageError
 from fxcost.records.limits import whole_number
@@ -26,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_choice_arguments(parser)
     parser.add_argument(
         "--export",
-        choices=("split-spec", "torchtitan", "megatron"),
-        help="plan on whole blocks, and print only the cuts, for that trainer",
+        choices=FORMATS,
+        help="plan on whole blocks, and print only the cuts or all settings, for that trainer",
     )
     options.add_costing_arguments(parser)
     options.add_output_arguments(parser)
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError("--export and --json both print to the terminal. Save the plan with -o FILE.json.")
     if args.export and args.split == "auto":
         args.split = "whole-blocks"
-    if args.export == "megatron" and args.schedule == "auto":  # it has no others
+    if args.export in ("megatron", "megatron-settings") and args.schedule == "auto":  # it has no others
         args.schedule = "1f1b" if args.stages_per_rank in ("auto", 1) else "interleaved"
     plan = make_plan(args, None)
     if not args.export:

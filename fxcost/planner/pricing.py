@@ -152,10 +152,15 @@ class Pricing:
 
     def rank_peaks(self, prices: Prices, sizes: np.ndarray) -> np.ndarray:
         """[rank, case] from the stages' sizes [stage, field of StageMemory, case]."""
-        costs, replicas = prices.rank_costs, self.replicas
         running = peaks(self.moments, sizes[self.events.stages_of]) + self.beside_stages(prices)
-        stepping = (costs.grads + costs.scratch) / replicas.shards
-        return self.cluster.resident + replicas.state(costs) + np.maximum(running, stepping)
+        return np.maximum(
+            self.cluster.resident + self.replicas.state(prices.rank_costs) + running, self.stepping(prices)
+        )
+
+    def stepping(self, prices: Prices) -> np.ndarray:
+        """[rank, case]: about what it holds while the optimizer steps, which no recomputation changes."""
+        costs, replicas = prices.rank_costs, self.replicas
+        return self.cluster.resident + replicas.state(costs) + (costs.grads + costs.scratch) / replicas.shards
 
     def beside_stages(self, prices: Prices) -> np.ndarray:
         """[rank, case]: its gathered weights, less the gradients that two of its stages have both counted."""

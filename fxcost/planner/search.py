@@ -253,12 +253,13 @@ class _Search:
         floors = _without_recomputation(pricing, every) * (pricing.smoothing(every) if split == "auto" else 1)
         yield float(floors.min())
         estimate, small = pricing.estimate(every), len(pricing.chain) <= SMALL
-        if estimate.overflow.min() > (3 * DOUBT if small else DOUBT):
+        hopeless = (pricing.stepping(pricing.prices(every)) > 1.01 * pricing.limits[:, None]).any(axis=0)
+        if hopeless.all() or estimate.overflow.min() > (3 * DOUBT if small else DOUBT):
             cuts = every[:, [estimate.overflow.argmin()]]
             return self._missed(estimate.overflow.min(), lambda: settle(pricing, cuts, split))
         tries, best = max(EXACT_WORK // len(pricing.chain) ** 2, 3), np.inf
         for case in np.lexsort((floors, estimate.score)).tolist():
-            if floors[case] < best:
+            if floors[case] < best and not hopeless[case]:
                 layout = self._settle(pricing, every[:, [case]], split)
                 best = min(best, layout.score if layout.shortfall <= 0 else np.inf)
                 yield layout

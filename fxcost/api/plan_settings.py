@@ -1,0 +1,57 @@
+"""A plan's degrees as the settings of other trainers. `cuts` is that trainer's own export, or None for one stage."""
+
+import shlex
+from typing import Any
+
+from fxcost.errors import PlanError
+from fxcost.records.plan import PlanRecord
+
+_TORCH_SCHEDULES = {
+    "gpipe": "GPipe",
+    "1f1b": "1F1B",
+    "interleaved": "Interleaved1F1B",
+    "looped-bfs": "LoopedBFS",
+    "interleaved-zb": "InterleavedZeroBubble",
+    "zbv": "ZBVZeroBubble",
+    "dualpipev": "DualPipeV",
+}
+
+
+def torchtitan_settings(record: PlanRecord, cuts: list[list[str]] | None) -> dict[str, dict[str, Any]]:
+    """By the section of its configuration."""
+    mesh = record.mesh
+    parallelism: dict[str, Any] = {
+        "data_parallel_replicate_degree": mesh.replicate,
+        "data_parallel_shard_degree": mesh.shard,
+        "fsdp_reshard_after_forward": "always" if record.shard == "full" else "never",
+        "tensor_parallel_degree": mesh.tensor,
+        "pipeline_parallel_degree": mesh.pipeline,
+    }
+    if cuts is None:  # it adds up as many local batches as make the global one
+        local = record.microbatch_size
+    elif record.schedule in _TORCH_SCHEDULES:
+        local = record.microbatch_size * record.microbatches
+        parallelism["pipeline_parallel_schedule"] = _TORCH_SCHEDULES[record.schedule]
+        parallelism["pipeline_parallel_microbatch_size"] = record.microbatch_size
+        parallelism["module_fqns_per_model_part"] = cuts
+    else:
+        raise PlanError(
+            f"torchtitan has no {record.schedule} schedule. Plan with one of {', '.join(_TORCH_SCHEDULES)}."
+        )
+    return {"parallelism": parallelism, "training": {"local_batch_size": local, "global_batch_size": record.batch_size}}
+
+
+def megatron_settings(record: PlanRecord, cuts: str | None) -> str:
+    """Its flags, quoted for a shell."""
+    mesh = record.mesh
+    flags: list[object] = ["--tensor-model-parallel-size", mesh.tensor, "--pipeline-model-parallel-size", mesh.pipeline]
+    flags += ["--micro-batch-size", record.microbatch_size, "--global-batch-size", record.batch_size]
+    if record.summed_weights:  # as the norms' are, when they see a part of the sequence
+        flags.append("--sequence-parallel")
+    if cuts is not None:
+        flags += ["--pipeline-model-parallel-layout", cuts]
+    if record.shard != "none":
+        flags += ["--use-distributed-optimizer", "--num-distributed-optimizer-instances", mesh.replicate]
+    if record.shard == "full":
+        flags += ["--use-megatron-fsdp", "--data-parallel-sharding-strategy", "optim_grads_params"]
+    return shlex.join(map(str, flags))

@@ -1,0 +1,169 @@
+"""Planning with sharding and tensor parallelism, and the search of a whole cluster."""
+
+import itertools
+import shlex
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+
+import fxcost
+from fxcost.errors import FxcostWarning, PlanError, UsageError
+
+MIXED = fxcost.Optimizer(master_weights=True)
+
+
+class Block(nn.Module):
+    def __init__(self, width, ratio):
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.up, self.down = nn.Linear(width, ratio * width), nn.Linear(ratio * width, width)
+
+    def forward(self, x):
+        return x + self.down(functional.gelu(self.up(self.norm(x))))
+
+
+def planner(ratios=(4,) * 4, width=1024, batch=16, length=512, dtype=torch.bfloat16):
+    with fxcost.MetaTensorMode():
+        layers = nn.Sequential(*(Block(width, ratio) for ratio in ratios))
+        model = nn.Sequential(nn.Embedding(2048, width), layers, nn.Linear(width, 2048)).to(dtype)
+        ids, labels = torch.empty(batch, length, dtype=torch.long), torch.empty(batch, length, dtype=torch.long)
+
+    def loss_fn(logits, target):
+        return functional.cross_entropy(logits.flatten(0, 1), target.flatten())
+
+    def plan(**options):
+        options = (
+            {"optimizer": MIXED, "measurements": None} | ({} if "cluster" in options else {"device": "h100"}) | options
+        )
+        return fxcost.plan(model, ids, loss_fn=loss_fn, target=labels, **options)
+
+    return plan, sum(each.numel() for each in model.parameters())
+
+
+@pytest.mark.parametrize("shard", ["state", "full"])
+def test_sharded_state_is_sixteen_bytes_a_parameter_over_the_group(shard):
+    plan, params = planner()
+    for group in (2, 8):
+        memory = plan(ranks=1, data_parallel=8, shard=shard, shard_group=group)._record.ranks[0].memory
+        assert (memory.params, memory.grads, memory.optimizer) == tuple(n * params // group for n in (4, 4, 8))
+
+
+def test_a_first_axis_that_does_not_divide_is_padded():
+    with fxcost.MetaTensorMode():
+        model, x = nn.Linear(64, 10, bias=False), torch.empty(8, 64)
+    plan = fxcost.plan(model, x, ranks=1, data_parallel=4, shard="full", device="h100")
+    assert plan._record.ranks[0].memory.params == 3 * 64 * 4
+
+
+def test_a_slow_network_is_waited_for_and_keeps_the_group_in_one_machine():
+    plan, params = planner()
+    options = {"ranks": 1, "data_parallel": 16, "shard": "full", "microbatches": 1, "network": "8Gb/s"}
+    # Two gathers of the blocks' bf16 weights and one reduce-scatter in fp32, 8 bytes a parameter, cross a link
+    # that is rated at 1 GB/s and achieves over two thirds of that.
+    assert 7 * params / 1e9 < plan(**options, shard_group=16).step_time < 12 * params / 1e9
+    assert plan(**options).shard_group == 8
+
+
+def test_a_plan_that_may_not_shard_says_when_sharding_would_help():
+    plan, params = planner(width=4096, length=64)
+    with pytest.raises(PlanError, match=r"Sharded, it would fit .* ranks=1, data_parallel=8, shard='full'"):
+        plan(ranks=1, data_parallel=8, memory_limit=8 * params)
+    assert plan(ranks=1, data_parallel=8, memory_limit=8 * params, shard="full").shard == "full"
+    plain, sharded = (plan(ranks=1, data_parallel=8, shard=shard) for shard in ("none", "auto"))
+    assert sharded.step_time < plain.step_time and f"shard={sharded.shard!r}" in str(plain)
+
+
+def test_a_cluster_shows_each_family_and_survives_a_file(tmp_path):
+    plan = planner()[0](cluster="4 x H100")
+    assert plan.world_size == plan.ranks * plan.data_parallel * plan.tensor_parallel == 4
+    assert plan.step_time == min(best.step_time for best in plan.families.values())
+    assert len(plan.families) == 3 and sum(not best.why for best in plan.families.values()) == 1
+    plan.save(tmp_path / "plan.json")
+    assert fxcost.load(tmp_path / "plan.json")._record == plan._record
+
+
+def test_a_cluster_that_is_too_small_says_how_many_gpus_would_do():
+    plan, params = planner(width=2048, length=64)
+    with pytest.raises(PlanError, match="8 GPUs would do"):
+        plan(cluster="2xh100", memory_limit=4 * params)
+    assert max(plan(cluster="8xh100", memory_limit=4 * params).peak_memory) <= 4 * params
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "Give `ranks`"),
+        ({"cluster": "h100"}, "64xh100"),
+        ({"cluster": "0xh100"}, "number of devices"),
+        ({"cluster": "8xh100", "device": "a100"}, "only one"),
+        ({"cluster": "8xh100", "tensor_parallel": 3}, "cannot be laid out with tensor_parallel=3"),
+        ({"ranks": 1, "data_parallel": 4, "shard": "full", "shard_group": 3}, "does not divide 4"),
+        ({"ranks": 1, "data_parallel": 4, "shard": "zero3"}, "full, none, state"),
+    ],
+)
+def test_bad_degrees_are_named(options, message):
+    with pytest.raises(UsageError, match=message):
+        planner()[0](**options)
+
+
+def test_sharding_one_replica_is_warned_of():
+    with pytest.warns(FxcostWarning, match="does nothing with one replica"):
+        assert planner()[0](ranks=2, shard="full").shard == "none"
+
+
+def test_the_degrees_are_exported_with_the_cuts():
+    options = {"ranks": 2, "data_parallel": 4, "tensor_parallel": 2, "shard": "state", "shard_group": 2}
+    plan = planner()[0](**options, microbatches=2, schedule="1f1b", split="blocks")
+    flags = shlex.split(plan.export("megatron-settings"))
+    values = dict(itertools.pairwise(flags))
+    assert values["--tensor-model-parallel-size"] == values["--num-distributed-optimizer-instances"] == "2"
+    assert (values["--global-batch-size"], values["--pipeline-model-parallel-layout"]) == ("16", "Et*2|t*2L")
+    settings = plan.export("torchtitan-settings")
+    degrees = [value for name, value in settings["parallelism"].items() if name.endswith("_degree")]
+    assert degrees == [2, 2, 2, 2] and settings["training"] == {"local_batch_size": 4, "global_batch_size": 16}
+
+
+PINS = {
+    "ranks": [1, 2, 4],
+    "tensor_parallel": [1, 2, 4],
+    "shard": ["none", "state", "full"],
+    "microbatches": [1, 2, 4],
+    "schedule": ["1f1b", "zb-h1", "interleaved", "zbv"],
+}
+CASES = (
+    st.lists(st.sampled_from([1, 2, 4, 8]), min_size=2, max_size=5),
+    st.sampled_from([512, 2048]),
+    st.sampled_from([128, 2048]),
+    st.sampled_from([None, 0.9, 0.7]),
+    st.sampled_from([(name, value) for name, values in PINS.items() for value in values]),
+)
+
+
+def pinned_is_no_faster(ratios, width, length, tightness, pin):
+    plan, limit = planner(ratios, width, length=length)[0], None
+    if tightness:
+        limit = int(tightness * max(plan(cluster="4xh100").peak_memory))
+    try:
+        pinned = plan(cluster="4xh100", memory_limit=limit, **dict([pin]))
+    except PlanError:
+        return
+    assert plan(cluster="4xh100", memory_limit=limit).step_time <= 1.01 * pinned.step_time
+
+
+@pytest.mark.filterwarnings("ignore::fxcost.errors.FxcostWarning")
+@settings(max_examples=5, deadline=None, derandomize=True)
+@given(*CASES)
+def test_no_pinned_option_beats_the_free_search(ratios, width, length, tightness, pin):
+    pinned_is_no_faster(ratios, width, length, tightness, pin)
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore::fxcost.errors.FxcostWarning")
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(*CASES)
+def test_nor_in_many_more_cases(ratios, width, length, tightness, pin):
+    pinned_is_no_faster(ratios, width, length, tightness, pin)
