@@ -15,6 +15,8 @@ MOST_CHOICES = 96  # kept for a rank as its stages' options are combined
 MOST_CHECKS = 6  # of one rank's exact memory, times the number by which it falls short of SMALL ops
 SMALL = 200
 TINY = 12  # ops on a rank, up to which every set of regions is tried
+MOST_TRIED = 64  # of those sets, the quickest first, where the search has many ranks to settle
+NEAR = 1.05  # times its limit, within which such a rank is worth those tries
 
 Choice = tuple[Option, ...]  # one for each of a rank's stages
 
@@ -111,17 +113,20 @@ class _Rank:
         if mode == "none" or (mode == "auto" and (hopeless or self.peak(plain) <= self.limit)):
             return plain
         ops = sum(stop - start for start, stop in self.ranges)
-        if mode == "auto" and ops <= TINY:
-            return self._least()
-        choices = self._choices()
+        found = self._by_price(ops)
+        return self._least(found) if mode == "auto" and ops <= TINY else found
+
+    def _by_price(self, ops: int) -> Choice:
+        """Of the choices that putting a price on memory gives, the quickest that fits."""
+        plain, choices = (NOTHING,) * len(self.stages), self._choices()
         sizes = np.repeat(np.array(self.measure(plain), float)[..., None], len(choices), axis=2)
         sizes[:, HELD] -= np.array([[option.freed for option in choice] for choice in choices]).T
         relief = np.array([[option.relief for option in choice] for choice in choices]).T
         sizes[:, FORWARD : FORWARD + 5] -= relief[:, None]
         guesses = self._peaks(sizes)
         leanest = int(guesses.argmin())
-        if mode == "full":
-            return choices[leanest]
+        if self.pricing.recompute == "full":  # of those with equal peaks, the one that holds the least
+            return choices[int(np.flatnonzero(guesses == guesses[leanest])[-1])]
 
         # Each exact figure corrects the guesses, which then point at the next choice worth checking.
         exact, best, error = {0: self.peak(plain)}, len(choices), 0.0
@@ -142,14 +147,22 @@ class _Rank:
             best = min(exact, key=exact.__getitem__)
         return self._trimmed(choices[best]) if checks > MOST_CHECKS and exact[best] <= self.limit else choices[best]
 
-    def _least(self) -> Choice:
-        """Of every choice, the quickest that fits, or else the one that comes nearest."""
-        recomputation, kinds = self.pricing.recomputation, self.pricing.kinds
+    def _least(self, known: Choice) -> Choice:
+        """Of every choice, the quickest that fits, or else the one that comes nearest. `known` bounds the search."""
+        recomputation, kinds, peak = self.pricing.recomputation, self.pricing.kinds, self.peak(known)
+        alone = self.pricing.cluster.mesh.world_size == 1
+        if peak > NEAR * self.limit and not alone:
+            return known
+
+        def time(choice: Choice) -> float:
+            return sum(option.time for option in choice)
+
         own = (recomputation.every(*span, kinds[stage]) for stage, span in zip(self.stages, self.ranges, strict=True))
-        choices = sorted(itertools.product(*own), key=lambda choice: sum(option.time for option in choice))
-        return next((choice for choice in choices if self.peak(choice) <= self.limit), None) or min(
-            choices, key=self.peak
+        choices = sorted(
+            (each for each in itertools.product(*own) if peak > self.limit or time(each) < time(known)), key=time
         )
+        choices = [*(choices if alone else choices[:MOST_TRIED]), known]
+        return next((each for each in choices if self.peak(each) <= self.limit), None) or min(choices, key=self.peak)
 
     def _trimmed(self, choice: Choice) -> Choice:
         """Without the regions that it fits without, the latest first. In a small stage each one counts."""

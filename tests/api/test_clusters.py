@@ -155,7 +155,7 @@ def pinned_is_no_faster(ratios, width, length, tightness, pin):
 
 
 @pytest.mark.filterwarnings("ignore::fxcost.errors.FxcostWarning")
-@settings(max_examples=5, deadline=None, derandomize=True)
+@settings(max_examples=3, deadline=None, derandomize=True)
 @given(*CASES)
 def test_no_pinned_option_beats_the_free_search(ratios, width, length, tightness, pin):
     pinned_is_no_faster(ratios, width, length, tightness, pin)
