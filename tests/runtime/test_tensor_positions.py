@@ -22,6 +22,19 @@ def unchanged(x):
     return x
 
 
+def hooked(x):
+    x = x * 2
+    x.register_hook(torch.neg)
+    return x
+
+
+def function(forward, backward):
+    methods = {"forward": lambda ctx, x: forward(x), "backward": lambda ctx, grad: backward(grad)}
+    return type(
+        "Custom", (torch.autograd.Function,), {name: staticmethod(each) for name, each in methods.items()}
+    ).apply
+
+
 class Residual(nn.Module):
     def __init__(self, inside=unchanged, between=unchanged, width=16):
         super().__init__()
@@ -39,6 +52,11 @@ MODELS = {
     "some even columns": lambda: Residual(written(..., slice(0, 8, 2))),
     "first token": lambda: Residual(between=written(slice(None), 0)),
     "a section, with a shift": lambda: Residual(lambda x: x[:, 1:, 16:32], width=48),
+    "a hook on columns": lambda: Residual(hooked),
+    "a hook on tokens": lambda: Residual(between=hooked),
+    "a backward along the columns": lambda: Residual(function(torch.clone, lambda grad: grad / grad.norm())),
+    "a function of the width": lambda: Residual(function(lambda x: x / x.shape[-1], torch.clone)),
+    "a reversed gradient": lambda: Residual(function(torch.clone, torch.neg)),
     "all even columns": lambda: Residual(written(..., slice(None, None, 2))),
 }
 
@@ -50,7 +68,7 @@ def train_each():
         model, batches = build(), [torch.randn(2, length, 8) for length in (6, 5)]
         references = [unsplit(model, x) for x in batches]
         plan = make_plan(model, batches[0], ranks=1, microbatches=1, recompute="none", **options)
-        if name in ("all even columns", "a pass after it"):
+        if name in ("all even columns", "a reversed gradient", "a pass after it"):
             assert not plan._record.whole_layers, name
         pipe = plan.pipeline(model)
         for x, (reference, loss) in zip(batches, references, strict=True):
@@ -60,8 +78,21 @@ def train_each():
                 parameter.grad = None
 
 
-def test_gradients_are_the_unsplit_models_at_two_lengths():
-    on_ranks(2, train_each)
+def drop_channels():
+    torch.manual_seed(0)
+    x, model = torch.randn(2, 6, 8), Residual(between=lambda x: nn.functional.dropout1d(x.mT).mT)
+    model.forward = lambda x: model.between(model.down(model.up(x).tanh())) * 2
+    dropped = make_plan(model, x, tensor_parallel=2, microbatches=1).pipeline(model).evaluate(x) == 0
+    assert dropped.any() and torch.equal(dropped.any(1), dropped.all(1)), "a channel is dropped from every token"
+
+
+def both():
+    train_each()
+    drop_channels()
+
+
+def test_steps_are_the_unsplit_models():
+    on_ranks(2, both)
 
 
 def test_tensors_are_split_once():

@@ -6,6 +6,7 @@ import inspect
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch.nn import functional
 
 from fxcost.ir import graph_ops
@@ -51,9 +52,11 @@ class Structure:
         # A share is a copy, so a write to it would not reach the tensor's other views, or the model's state.
         self._aliased = {step.inputs[0].storage for step in tape.steps if step.func is graph_ops.after}
         self._aliased.update(v.storage for step in tape.steps for v in step.writes if v.storage.kind != "activation")
+        # A hook takes the whole gradient, and would get none on a copy that was gathered for it.
+        self._hooked = {step.inputs[0] for step in tape.steps if step.func is torch.Tensor.register_hook}
 
     def can_be_split(self, value: Value) -> bool:
-        return value.storage not in self._aliased and not value.dynamic
+        return value.storage not in self._aliased and value not in self._hooked and not value.dynamic
 
     def can_work_on_shares(self, step: Step) -> bool:
         """Code that fxcost cannot see into may hold sizes of its own."""

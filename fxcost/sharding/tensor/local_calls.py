@@ -1,7 +1,7 @@
 """One step as a device runs it on its own shares."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -9,9 +9,10 @@ from fxcost.ir import graph_ops
 from fxcost.ir.tape import Step, Value
 from fxcost.probing.rewriting import Draft
 from fxcost.sharding.axes import name_of
-from fxcost.sharding.calls import PICKS, RESHAPES, picked_ranges
+from fxcost.sharding.calls import RESHAPES, picked_ranges
 from fxcost.sharding.placements import Placement, Split
 from fxcost.sharding.tensor import group
+from fxcost.sharding.tensor.fidelity import applies_alike, picks_its_share, shared_draws
 
 _ON_THE_CPU = torch.device("cpu")
 
@@ -35,10 +36,7 @@ def local_call(
     try:
         results = _resized(draft, step, inputs[0], first, shapes, size)
         if results is None:
-            func = OwnDraws.of(step) if step.effect.random else step.func
-            results = draft.add(func, step.effect.signature.arguments, inputs)
-            if not _picks_its_share(step, draft.steps[-1], size):
-                raise NotLocal(step)
+            results = _run_again(draft, step, inputs, size)
     except (RuntimeError, IndexError, ValueError) as error:
         raise NotLocal(step) from error
     if [value.spec.shape for value in results] != list(shapes):
@@ -46,29 +44,16 @@ def local_call(
     return results
 
 
-class _Pick(NamedTuple):
-    length: int  # of the axis
-    rows: range
-
-    def is_share_of(self, whole: "_Pick", size: int) -> bool:
-        if self.length == whole.length:
-            return self.rows == whole.rows
-        start, stop, stride = self.rows.start, self.rows.stop, self.rows.step
-        if stride == 1:
-            return range(start * size, stop * size) == whole.rows
-        return start < stride and all(each.rows == range(start, each.length, stride) for each in (self, whole))
-
-
-def _picks_its_share(whole: Step, local: Step, size: int) -> bool:
-    """Positions among a call's arguments are those of the whole axis, and no shape shows that of `x[..., :4] = 0`."""
-
-    def picks(step: Step) -> list[_Pick]:
-        calls = [call for call in step.effect.calls if name_of(call) in PICKS]
-        found = [_Pick(call.inputs[0].shape[call.arg("dim")], range(*s)) for call in calls for s in picked_ranges(call)]
-        return [pick for pick in found if len(pick.rows) < pick.length]
-
-    own, wanted = picks(local), picks(whole)
-    return len(own) == len(wanted) and all(a.is_share_of(b, size) for a, b in zip(own, wanted, strict=True))
+def _run_again(draft: Draft, step: Step, inputs: Sequence[Value], size: int) -> Sequence[Value]:
+    results = draft.add(step.func, step.effect.signature.arguments, inputs)
+    local = draft.steps[-1]
+    shared = shared_draws(step, local)
+    if len(shared) > 1 or not (picks_its_share(step, local, size) and applies_alike(step, local)):
+        raise NotLocal(step)
+    if False in shared:
+        draft.steps.pop()
+        return draft.add(OwnDraws.of(step), step.effect.signature.arguments, inputs)
+    return results
 
 
 def _resized(
