@@ -1,5 +1,6 @@
 """Pairing the steps of two traces of one model, on a whole batch and on a part of it, and comparing their settings."""
 
+import itertools
 import numbers
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
@@ -31,15 +32,28 @@ class Pairing(NamedTuple):
 
 def pair_steps(whole: Tape, part: Tape, cut: Cut) -> Pairing:
     """By the line that makes each call, and the order of those calls. Whoever uses a pair checks it."""
-    pairing, theirs = Pairing({}, set()), _by_line(part)
-    for line, steps in _by_line(whole).items():
+    pairing, ours, theirs = Pairing({}, set()), _by_line(whole), _by_line(part)
+    looped = {line for line, steps in ours.items() if len(steps) == len(theirs.get(line, ())) * cut.parts > 0}
+    looped = looped if cut.parts > 1 else set()
+    loops, own_loops = (_loops(whole, ours, looped), _loops(part, theirs, looped)) if looped else ({}, {})
+    for line, steps in ours.items():
         own = theirs.get(line, [])
-        if len(steps) == len(own) * cut.parts and cut.parts > 1:
+        if line in looped:
             pairing.looped.update(steps)
-            steps = steps[cut.part * len(own) : (cut.part + 1) * len(own)]
+            runs = loops[line]
+            if [len(run) for run in runs] != [len(run) * cut.parts for run in own_loops[line]]:
+                runs = [steps]
+            steps = [s for run in runs for s in run[len(run) // cut.parts * cut.part :][: len(run) // cut.parts]]
         if len(steps) == len(own):
             pairing.twins.update(zip(steps, own, strict=True))
     return pairing
+
+
+def _loops(tape: Tape, lines: Mapping[Hashable, list[Step]], looped: set[Hashable]) -> dict[Hashable, list[list[Step]]]:
+    """The steps of each looped line, by the loop that runs them. A step of any other line ends a loop."""
+    inside = {step for line in looped for step in lines[line]}
+    ended = dict(zip(tape.steps, itertools.accumulate(step not in inside for step in tape.steps), strict=True))
+    return {line: [list(run) for _, run in itertools.groupby(lines[line], ended.get)] for line in looped}
 
 
 def _by_line(tape: Tape) -> dict[Hashable, list[Step]]:
