@@ -22,10 +22,10 @@ from fxcost.models.loading import Request, load_model
 DEEPSPEED_CHECKPOINT = 0.9e-3  # seconds, as the rows of gpt-pipeline-a100.csv without a pipeline imply
 UNLIMITED = {"memory_limit": "100TB", "recompute": "none", "measurements": None}
 PRACTICE = (
-    ("llama-3-8b", 8, 128, {"ranks": 1, "tensor_parallel": 1}),
-    ("llama-3-70b", 64, 128, {"ranks": 8, "tensor_parallel": 4}),
+    ("llama-3-8b", 8, 32, {"ranks": 1, "tensor_parallel": 1}),
+    ("llama-3-70b", 64, 256, {"ranks": 8, "tensor_parallel": 4}),
     ("llama-3-70b", 256, 512, {"ranks": 1, "tensor_parallel": 8, "shard": "full"}),
-    ("llama-3-405b", 512, 256, {"ranks": 8, "tensor_parallel": 8}),
+    ("llama-3-405b", 512, 512, {"ranks": 8, "tensor_parallel": 8}),
 )
 
 
