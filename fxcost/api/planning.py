@@ -22,6 +22,7 @@ from fxcost.hardware.device import Device
 from fxcost.ir import collector
 from fxcost.ir.batches import tensors_of
 from fxcost.passes.partition_stages import Partition, label_stages
+from fxcost.passes.shard_tensors import tensor_layout
 from fxcost.planner.choices import Choices
 from fxcost.planner.meshes import MAX_DEVICES, Degrees
 from fxcost.recipe.microbatches import planning_warnings
@@ -139,6 +140,8 @@ def plan_over(
     example, notes = inputs.part(0, form.size), tracings.notes(form)
     if degrees.shard in ("state", "full") and mesh.data_parallel == 1:
         notes.append(f"shard={degrees.shard!r} does nothing with one replica. Give data_parallel above 1.")
+    if mesh.tensor > 1 and not tensor_layout(graph_module).split:
+        notes.append(f"No weight can be split {mesh.tensor} ways, so each device of a group repeats the same work.")
     tapes = {each.size: tracing.costed.tape for each, tracing in tracings.traced.items() if each.tensor == 1}
     notes += planning_warnings(model, inputs, form.size, recipe, tapes)
     each_rank = [*devices, *[devices[-1]] * mesh.pipeline][: mesh.pipeline]

@@ -56,6 +56,8 @@ class Degrees(NamedTuple):
         if shard is None:
             shard = "auto" if whole_cluster or (group or 1) > 1 else "none"
         kind = one_of("shard", shard, (*SHARDINGS, "auto"))
+        if devices is None and depth is None and (replicas or (tensor or 1) > 1):
+            depth = 1
         if devices is None and depth is None:
             raise UsageError("Give `ranks`, the depth of one pipeline, or a whole cluster, as in cluster='8xh100'.")
         if kind == "none" and (group or 1) > 1:

@@ -311,6 +311,6 @@ def alternatives_table(plan: PlanRecord) -> Table:
             f"{other.step_time / plan.step_time:.2f}×",
             format_bytes(other.peak) if other.fits else "too large",
         )
-        for other in (*plan.baselines, *plan.runners_up)
+        for other in (*(plan.baselines if len(plan.stages) > 1 else ()), *plan.runners_up)
     ]
     return Table("Alternatives", ("Plan", "Schedule", "Ranks", "Micro", "Step", "Slower", "Peak"), body, (0, 1))

@@ -115,6 +115,11 @@ def test_sharding_one_replica_is_warned_of():
         assert planner()[0](ranks=2, shard="full").shard == "none"
 
 
+def test_a_degree_that_splits_nothing_is_warned_of():
+    with pytest.warns(FxcostWarning, match="No weight can be split 3 ways"):
+        assert planner()[0](tensor_parallel=3).world_size == 3
+
+
 def test_the_degrees_are_exported_with_the_cuts():
     options = {"ranks": 2, "data_parallel": 4, "tensor_parallel": 2, "shard": "state", "shard_group": 2}
     plan = planner()[0](**options, microbatches=2, schedule="1f1b", split="blocks")
