@@ -104,8 +104,8 @@ class LossPiece(torch.autograd.Function):
         _check_summed(trains and ctx.needs_input_grad[7], total is not None)
         grad = for_hidden or for_bias or total is not None
         logits = functional.linear(hidden, weight, None if bias is None else bias.to(weight.dtype))
-        losses, *formed = own.loss_rows.default(key, logits, target, weights, class_weights, grad)
-        loss, slope = losses.sum(), formed[0] if formed else logits
+        losses, formed = own.loss_rows.default(key, logits, target, weights, class_weights, grad)
+        loss, slope = losses.sum(), formed if formed.dim() == logits.dim() else logits
         del logits
         if total is not None:
             loss = own.add_product.default(total, slope.T, hidden, added, index, loss)

@@ -73,22 +73,24 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 def _run(
     key: str, logits: Tensor, target: Tensor, weights: Tensor, by_class: Tensor | None, grad: bool
-) -> list[Tensor]:
-    """The loss, by row or summed, and then, with `grad`, the logits' gradient, unless that has overwritten them."""
-    return _loss_of(key).kernels[grad]([logits, target, weights, *([] if by_class is None else [by_class])])
+) -> tuple[Tensor, Tensor]:
+    """The loss, by row or summed, and the logits' gradient. That is empty without `grad`, or if it overwrote them."""
+    losses, *formed = _loss_of(key).kernels[grad]([logits, target, weights, *([] if by_class is None else [by_class])])
+    return losses, formed[0] if formed else logits.new_empty(0)
 
 
 def _shapes(
     key: str, logits: Tensor, target: Tensor, weights: Tensor, by_class: Tensor | None, grad: bool
-) -> list[Tensor]:
+) -> tuple[Tensor, Tensor]:
     overwrites = _loss_of(key).overwrites
     losses = logits.new_empty(logits.shape[:1] if overwrites else (), dtype=_wide(logits.dtype))
-    return [losses, logits.new_empty(logits.shape)] if grad and not overwrites else [losses]
+    return losses, logits.new_empty(logits.shape if grad and not overwrites else (0,))
 
 
 _library = torch.library.Library("fxcost", "FRAGMENT")
 _library.define(
-    "loss_rows(str key, Tensor(a!) logits, Tensor target, Tensor weights, Tensor? by_class, bool grad) -> Tensor[]"
+    "loss_rows(str key, Tensor(a!) logits, Tensor target, Tensor weights, Tensor? by_class, bool grad)"
+    " -> (Tensor, Tensor)"  # torch.compile takes no list from an op that writes
 )
 _library.impl("loss_rows", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("fxcost::loss_rows", _shapes, lib=_library)

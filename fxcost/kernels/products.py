@@ -11,6 +11,7 @@ from fxcost.costs.counts.work import Work, contraction
 from fxcost.errors import UsageError
 from fxcost.ir.specs import OpCall
 from fxcost.kernels.dispatch import backend
+from fxcost.probing.autocast import cast_like_aten
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int32)
 
@@ -106,3 +107,4 @@ def _autocast(device_type: str, a: Tensor, b: Tensor) -> Tensor:
 _library = torch.library.Library("fxcost", "IMPL")
 _library.impl("matmul", functools.partial(_autocast, "cpu"), "AutocastCPU")
 _library.impl("matmul", functools.partial(_autocast, "cuda"), "AutocastCUDA")
+cast_like_aten(_library, torch.ops.fxcost.matmul.default)

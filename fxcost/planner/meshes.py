@@ -80,7 +80,7 @@ class Degrees(NamedTuple):
         if not found:
             pinned = [f"{name}={getattr(self, name)}" for name in _COUNTS if (getattr(self, name) or 1) > 1]
             raise UsageError(
-                f"{self.devices} devices cannot be laid out with {', '.join(pinned) or 'every degree pinned to 1'}. "
+                f"{self.devices} devices cannot form a mesh with {', '.join(pinned) or 'every degree pinned to 1'}. "
                 "Give degrees whose product is their number, or leave one of them to the search."
             )
         return found

@@ -48,6 +48,11 @@ def _shadow() -> autocasting.ShadowAutocast:
     return autocasting.ShadowAutocast(_run)
 
 
+def cast_like_aten(library: torch.library.Library, op: internals.OpOverload) -> None:
+    """Have CUDA's autocast, as it is modelled, treat a custom op as it does the ATen op of that name."""
+    autocasting.shadow(library, op, _run)
+
+
 def _run(op: internals.OpOverload, *args: Any, **kwargs: Any) -> Any:
     name = internals.op_name(op).partition("::")[2]
     if name == "binary_cross_entropy":

@@ -29,22 +29,27 @@ class ShadowAutocast:
     """Has the dispatcher call `kernel(op, *args, **kwargs)` wherever it would call CUDA's autocast. Make only one."""
 
     def __init__(self, kernel: Callable[..., Any]) -> None:
-        self._kernel = kernel
         self._others, self._ops = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
         self._others.fallback(torch.library.fallthrough_kernel, _SPARE_KEY.name)
         for name in cuda_autocast_ops():
             packet, _, overload = name.partition(".")
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            self._ops.impl(op, functools.partial(self._call, op), _SPARE_KEY.name)
+            shadow(self._ops, op, kernel)
 
     @contextlib.contextmanager
     def enabled(self) -> Iterator[None]:
         with torch._C._IncludeDispatchKeyGuard(_SPARE_KEY), torch._C._SetExcludeDispatchKeyGuard(_SPARE_KEY, False):
             yield
 
-    def _call(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+
+def shadow(library: torch.library.Library, op: Any, kernel: Callable[..., Any]) -> None:
+    """While a `ShadowAutocast` is enabled, `kernel(op, *args, **kwargs)` runs in the place of this op."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
         with torch._C._SetExcludeDispatchKeyGuard(_SPARE_KEY, True):
-            return self._kernel(op, *args, **kwargs)
+            return kernel(op, *args, **kwargs)
+
+    library.impl(op, call, _SPARE_KEY.name)
 
 
 def is_on(context: torch.autocast) -> bool:

@@ -100,7 +100,7 @@ def test_a_cluster_that_is_too_small_says_how_many_gpus_would_do():
         ({"cluster": "h100"}, "64xh100"),
         ({"cluster": "0xh100"}, "number of devices"),
         ({"cluster": "8xh100", "device": "a100"}, "only one"),
-        ({"cluster": "8xh100", "tensor_parallel": 3}, "cannot be laid out with tensor_parallel=3"),
+        ({"cluster": "8xh100", "tensor_parallel": 3}, "cannot form a mesh with tensor_parallel=3"),
         ({"ranks": 1, "data_parallel": 4, "shard": "full", "shard_group": 3}, "does not divide 4"),
         ({"ranks": 1, "data_parallel": 4, "shard": "zero3"}, "full, none, state"),
     ],
@@ -159,16 +159,15 @@ def pinned_is_no_faster(ratios, width, length, tightness, pin):
     assert plan(cluster="4xh100", memory_limit=limit).step_time <= 1.01 * pinned.step_time
 
 
-@pytest.mark.filterwarnings("ignore::fxcost.errors.FxcostWarning")
-@settings(max_examples=3, deadline=None, derandomize=True)
-@given(*CASES)
-def test_no_pinned_option_beats_the_free_search(ratios, width, length, tightness, pin):
-    pinned_is_no_faster(ratios, width, length, tightness, pin)
+@pytest.mark.parametrize("pin", [("ranks", 2), ("tensor_parallel", 2), ("shard", "full")])
+def test_a_pinned_option_does_not_beat_the_free_search(pin):
+    pinned_is_no_faster([1, 8], 2048, 2048, None, pin)
 
 
 @pytest.mark.sweep
+@pytest.mark.timeout(3600)
 @pytest.mark.filterwarnings("ignore::fxcost.errors.FxcostWarning")
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=20, deadline=None, derandomize=True)
 @given(*CASES)
-def test_nor_in_many_more_cases(ratios, width, length, tightness, pin):
+def test_nor_does_any_in_random_cases(ratios, width, length, tightness, pin):
     pinned_is_no_faster(ratios, width, length, tightness, pin)

@@ -12,6 +12,7 @@ import fxcost
 from fxcost import passes
 from fxcost.errors import PassOrderError, PlanError
 from fxcost.passes.partition_stages import costed_ops
+from fxcost.planner.chain import Running
 from fxcost.planner.recomputation import Recomputation
 from tests import zoo
 from tests.oracle import gradients, real_memory
@@ -72,9 +73,9 @@ def test_recomputation_adds_about_the_least_time_of_any_regions(widths):
     model = nn.Sequential(*itertools.chain(*layers), nn.Linear(widths[-1], 1))
     graph = costed(fxcost.trace(model, torch.ones(4096, widths[0])))
     chain = costed_ops(graph, "test", whole=True).chain
-    timer, plain = Recomputation(chain), chain.measure(0, len(chain), (), False, False).first_backward
+    timer, plain = Recomputation(chain), chain.measure(0, len(chain), Running()).first_backward
     every = [
-        (plain - chain.measure(0, len(chain), regions, False, False).first_backward, timer.time(regions, 0))
+        (plain - chain.measure(0, len(chain), Running(regions)).first_backward, timer.time(regions, 0))
         for regions in all_regions(0, len(chain))
     ]
     peak, most = graph.meta["memory"].peak, max(relief for relief, _ in every)

@@ -20,7 +20,8 @@ class Resizable(Storages):
     """FSDP frees a gathered weight by shrinking its storage, which is no op."""
 
     def add(self, tensors):
-        super().add(tensor._local_tensor if isinstance(tensor, DTensor) else tensor for tensor in tensors)
+        pieces = (tensor._local_tensor if isinstance(tensor, DTensor) else tensor for tensor in tensors)
+        super().add(piece for piece in pieces if not piece.is_meta)
 
     def watching_resizes(self):
         resize = torch.UntypedStorage.resize_
@@ -51,7 +52,7 @@ def real_peak(plan, model, inputs, has_optimizer):
             adamw.zero_grad()
             with storages:
                 held = pipe.parameters(), model.buffers(), tensors_in(list(adamw.state.values())), inputs.values()
-                storages.add(tensor for tensor in itertools.chain(*held) if not tensor.is_meta)
+                storages.add(itertools.chain(*held))
                 storages.peak = storages.total
                 pipe.step((), inputs)
                 if has_optimizer:
