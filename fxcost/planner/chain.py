@@ -38,6 +38,8 @@ class Running(NamedTuple):
     regathers: bool = False
     accumulates: bool = True  # whether a step has several micro-batches
     keeps_buffer: bool = False  # whether the input of the rank's latest reduce-scatter is counted with this stage
+    other_buffer: tuple[int, int] = (0, 0)  # or else its bytes, before this stage's first backward and a later one
+    others_waiting: int = 0  # micro-batches in flight beside a later backward, at the most; the last has none
 
 
 class Activation(NamedTuple):

@@ -16,6 +16,9 @@ MOST_CHECKS = 6  # of one rank's exact memory, times the number by which it fall
 SMALL = 200
 TINY = 12  # ops on a rank, up to which every set of regions is tried
 MOST_TRIED = 64  # of those sets, the quickest first, where the search has many ranks to settle
+FEW_WAITING = (
+    2  # micro-batches in flight, beyond which stages are not told apart, so that equal ones are simulated once
+)
 NEAR = 1.05  # times its limit, within which such a rank is worth those tries
 
 Choice = tuple[Option, ...]  # one for each of a rank's stages
@@ -86,14 +89,19 @@ class _Rank:
         if replicas.shards > 1:
             several = pricing.events.microbatches > 1
             self.running = Running((), pricing.split, False, replicas.shards, replicas.regathers, several)
-        self.buffered = (
-            self.stages[int(prices.costs.outer_grads[self.stages, 0].argmax())] if replicas.regathers else -1
-        )
+        self.buffered = self.stages[int(prices.costs.outer_grads[self.stages, 0].argmax())]
+        buffered = prices.costs[self.buffered, 0]
+        self.buffer = int(buffered.outer_grads or min(buffered.grads, replicas.block.grads))
 
     def measure(self, choice: Choice) -> list[StageMemory]:
         def running(stage: int, option: Option) -> Running:
-            local, keeps_buffer = stage - 1 in self.stages, stage == self.buffered
-            return self.running._replace(regions=option.regions, local=local, keeps_buffer=keeps_buffer)
+            own = self.running._replace(regions=option.regions, local=stage - 1 in self.stages)
+            if own.shards > 1 and not own.regathers:
+                waiting = min(self.pricing.in_flight[stage] - 1, self.pricing.events.microbatches - 2)
+                return own._replace(others_waiting=int(min(max(waiting, 0), FEW_WAITING)))
+            if stage == self.buffered or not own.regathers:
+                return own._replace(keeps_buffer=own.regathers)
+            return own._replace(other_buffer=(self.buffer if self.buffered > stage else 0, self.buffer))
 
         return [
             self.pricing.chain.measure(start, stop, running(stage, option))

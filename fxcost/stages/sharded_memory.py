@@ -49,8 +49,11 @@ class ShardedStage:
         extra = max(plain.backward - max(own, plain.held + plain.output_grads), 0)
 
         def peak(moments: Sequence[Moment], end: int, first: bool, gathers: bool = True, reduces: bool = True) -> int:
-            scatters = [True] if sharded_sums else [False] if first else [False, True]
-            return max(self._backward(moments, end, first, gathers, reduces, each) for each in scatters)
+            usual = self._backward(moments, end, first, gathers, reduces, scatters=sharded_sums)
+            if sharded_sums or first:
+                return usual
+            last = self._backward(moments, end, first, gathers, reduces, scatters=True)
+            return max(usual, last - (running.others_waiting * plain.held if gathers and reduces else 0))
 
         whole = [peak(run.backward_moments, run.at_the_end, first) + extra for first in (True, False)]
         inputs = peak(half.backward_moments, half.at_the_end, False, reduces=False) + extra
@@ -97,7 +100,8 @@ class ShardedStage:
         running, sizes = self._running, self._sizes
         gathers, adds = gathers and running.regathers, not first and not running.regathers
         fresh = [0] * len(sizes)  # each unit's gradients, as autograd has made them
-        previous = 0 if first else self._lingering  # the input of the reduce-scatter before
+        # The input of the reduce-scatter before, which the planner has counted.
+        previous = running.other_buffer[0] if first else self._lingering + running.other_buffer[1]
         held = peak = 0
         entered = left = self._blocks
 
