@@ -10,7 +10,7 @@ from pathlib import Path
 from fxcost.cli.main import main as fxcost
 from tests import browser
 
-README = "plan llama-3-8b --ranks 8 --device h100 --batch 32 --seq 4096 --schedule 1f1b"
+README = "plan llama-3-8b --cluster 8xh100 --batch 32 --seq 8k --dtype bf16 --master-weights --fuse"
 GALLERY = {
     "resnet50": "analyze resnet50 --batch 64 --device a100-80gb --autocast bf16",
     "unet": "analyze tests.zoo:UNet --input 3x256x256 --batch 16 --device rtx4090",

@@ -25,7 +25,8 @@ def communication_of(layout: Layout) -> np.ndarray:
 def _inside_actions(layout: Layout) -> np.ndarray:
     pricing, costs, replicas = layout.pricing, layout.prices.costs, layout.pricing.stage_replicas
     backward = costs.backward + layout.replay
-    sharding = replicas.forward(costs, costs.forward) + replicas.backward(costs, backward) - costs.forward - backward
+    sharding = replicas.forward(costs, costs.forward) - costs.forward
+    sharding += replicas.backward(costs, backward) - backward
     return pricing.events.microbatches * (sharding + costs.communication)[pricing.events.stages_of, 0].sum(axis=1)
 
 

@@ -116,7 +116,10 @@ def _plan(plan: PlanRecord) -> dict[str, Any]:
                 "waits": rank.waits,
                 "limit": rank.limit,
                 "peak": rank.memory.peak,
-                "state": [rank.memory.params + rank.memory.buffers, rank.memory.optimizer, rank.memory.grads],
+                "state": [
+                    *(rank.memory.params + rank.memory.buffers, rank.memory.optimizer, rank.memory.grads),
+                    *([rank.gathered] if plan.shard != "none" else []),
+                ],
             }
             for rank in plan.ranks
         ],

@@ -2,7 +2,7 @@
 "use strict";
 
 const FRAME = { width: 660, left: 72, right: 648, top: 22 };
-const CATEGORY_COLOURS = { params: 0, buffers: 4, optimizer: 1, grads: 2, inputs: 7, activations: 5, temporaries: 3 };
+const CATEGORY_COLOURS = { params: 0, buffers: 4, optimizer: 1, grads: 2, inputs: 7, activations: 5, temporaries: 3, gathered: 4 };
 
 const chart = (height, ...children) => svg("svg", { viewBox: `0 0 ${FRAME.width} ${height}`, role: "img" }, children);
 const label = (x, y, text, anchor = "middle", kind = "") => svg("text", { x, y, "text-anchor": anchor, class: kind }, text);

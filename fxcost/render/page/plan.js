@@ -65,7 +65,8 @@ function drawBalance() {
 }
 
 function drawRanks() {
-  const { ranks } = data.plan, BOTTOM = 180, PARTS = ["params", "optimizer", "grads", "activations"];
+  const { ranks } = data.plan, BOTTOM = 180;
+  const PARTS = ["params", "optimizer", "grads", ...(ranks[0].state.length > 3 ? ["gathered"] : []), "activations"];
   const fullest = largest(ranks.map((rank) => rank.peak)), limit = largest(ranks.map((rank) => rank.limit));
   const [y, grid] = axis(Math.max(fullest, limit), BOTTOM, bytes, 2), slot = (FRAME.right - FRAME.left) / ranks.length;
   byId("ranks").append(
