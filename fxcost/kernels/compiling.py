@@ -1,5 +1,7 @@
 """A function of tensors, compiled by Inductor when it first runs."""
 
+import functools
+import os
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -30,16 +32,15 @@ class Compiled:
         key = (tensors[0].device, *((x.shape, x.stride(), x.dtype) for x in tensors))
         if key not in self._kernels:
             examples = [empty(TensorSpec.of(tensor), tensor.device) for tensor in tensors]
-            # A thread of its own has autograd on and no modes, whatever state the op is called in.
-            with ThreadPoolExecutor(1) as pool:
-                graph = pool.submit(self._traced, examples).result()
-                try:
-                    self._kernels[key] = pool.submit(_compiled, graph, examples).result()
-                except Exception as error:  # compilers fail in many ways, and one may be missing
-                    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-                    cost = "A fused kernel runs op by op, so it takes more time and memory than predicted."
-                    warnings.warn(f"Inductor failed ({cause}). {cost}", NotCompiled, stacklevel=2)
-                    self._kernels[key] = graph
+            pool = _compiling_thread(os.getpid())
+            graph = pool.submit(self._traced, examples).result()
+            try:
+                self._kernels[key] = pool.submit(_compiled, graph, examples).result()
+            except Exception as error:  # compilers fail in many ways, and one may be missing
+                cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+                cost = "A fused kernel runs op by op, so it takes more time and memory than predicted."
+                warnings.warn(f"Inductor failed ({cause}). {cost}", NotCompiled, stacklevel=2)
+                self._kernels[key] = graph
             del examples
         taken = {tensor.untyped_storage().data_ptr() for tensor in tensors}
         with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
@@ -50,6 +51,15 @@ class Compiled:
         graph.graph.eliminate_dead_code()
         graph.recompile()
         return graph
+
+
+@functools.cache
+def _compiling_thread(process: int) -> ThreadPoolExecutor:
+    """A thread of its own has autograd on and no modes, whatever state the op is called in.
+
+    It lasts as long as the process: torch 2.11 keeps a pointer into the first thread that makes fake tensors.
+    """
+    return ThreadPoolExecutor(1, "fxcost-compile")
 
 
 def empty(spec: TensorSpec, device: torch.device) -> Tensor:
