@@ -91,7 +91,7 @@ class _Rank:
             self.running = Running((), pricing.split, False, replicas.shards, replicas.regathers, several)
         self.buffered = self.stages[int(prices.costs.outer_grads[self.stages, 0].argmax())]
         buffered = prices.costs[self.buffered, 0]
-        self.buffer = int(buffered.outer_grads or min(float(buffered.grads), replicas.block.grads))
+        self.buffer = int(buffered.outer_grads) or min(int(buffered.grads), replicas.block.grads)
 
     def measure(self, choice: Choice) -> list[StageMemory]:
         def running(stage: int, option: Option) -> Running:
