@@ -113,12 +113,10 @@ def _modules(tape: Tape, ops: Sequence[OpRecord], estimate: MemoryEstimate) -> l
         steps[step.module].append(step)
     below: dict[str, list[Step]] = collections.defaultdict(list)
     state: dict[str, dict[Value, None]] = collections.defaultdict(dict)
-    packed: collections.Counter[str] = collections.Counter()
     for path, info in tape.modules.items():
         for ancestor in _ancestors(path):
             below[ancestor] += steps.get(path, ())
             state[ancestor].update(dict.fromkeys((*info.params, *info.buffers)))
-            packed[ancestor] += info.packed_params
     liveness = estimate.liveness
     trained = {value.storage for value in liveness.trained}
     update = {
@@ -140,7 +138,7 @@ def _modules(tape: Tape, ops: Sequence[OpRecord], estimate: MemoryEstimate) -> l
             saved=sum(each.saved for each in figures),
             peak=max((max(each.forward_peak, each.backward_peak) for each in figures), default=0),
         )
-        count = packed[path] + sum(value.spec.numel for value in params)
+        count = sum(value.elements for value in params)
         costs = [total(getattr(op, name) for op in own) for name in ("forward", "backward", "recompute")]
         records.append(ModuleRecord(path, tape.modules[path].type, count, costs[0], costs[1], costs[2], memory))
     return records

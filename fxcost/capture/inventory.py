@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fxcost.capture import quantised
 from fxcost.capture.handles import Handle
 from fxcost.capture.restoring import Snapshot
 from fxcost.errors import TraceError
@@ -23,10 +24,12 @@ class Inventory:
         self.snapshot = Snapshot()
         self.state: dict[str, Value] = {}
         self.transient: set[str] = set()
-        self.modules: dict[str, ModuleInfo] = {"": ModuleInfo("function", (), (), 0)}
+        self.modules: dict[str, ModuleInfo] = {"": ModuleInfo("function", (), ())}
         self.current: dict[int, Value] = {}  # by a real tensor's id, the value that it has now
         self.instances: list[torch.nn.Module] = []
         self.classes: set[type] = set()  # of those modules
+        self.has_quantised = False
+        self.tokens: dict[int, torch.Tensor] = {}  # what stands for each object of packed weights, by its id
         self._paths: dict[int, list[str]] = {}
         self._buffers: list[tuple[torch.nn.Module, str, Value]] = []
         self._storages: dict[tuple[int, int], Storage] = {}
@@ -43,13 +46,16 @@ class Inventory:
             self.instances.append(module)
             dot = f"{path}." if path else ""
             params = [self._named(dot + name, tensor, "param") for name, tensor in _own(module._parameters)]
+            for name, token in quantised.packed_weights(module) if not isinstance(module, torch.fx.GraphModule) else ():
+                params.append(self._named(dot + name, token, "param"))
+                self.transient.add(dot + name)
             buffers = []
             for name, tensor in _own(module._buffers):
                 buffers.append(self._named(dot + name, tensor, "buffer"))
                 self._buffers.append((module, name, buffers[-1]))
                 if name in module._non_persistent_buffers_set:
                     self.transient.add(dot + name)
-            self.modules[path] = ModuleInfo(type(module).__name__, tuple(params), tuple(buffers), _packed(module))
+            self.modules[path] = ModuleInfo(type(module).__name__, tuple(params), tuple(buffers))
         self.snapshot.add(root)
 
     def path_of(self, module: torch.nn.Module, caller: str) -> str | None:
@@ -65,11 +71,11 @@ class Inventory:
     def mention(self, scope: Scope) -> None:
         """Note a module that a graph names and no longer holds."""
         path, kind = scope.path, getattr(scope.type, "__name__", str(scope.type).rpartition(".")[2])
-        known = self.modules.get(path, ModuleInfo("Module", (), (), 0))
+        known = self.modules.get(path, ModuleInfo("Module", (), ()))
         if known.type == "Module":
             self.modules[path] = known._replace(type=kind)
         while (path := path.rpartition(".")[0]) not in self.modules:
-            self.modules[path] = ModuleInfo("Module", (), (), 0)
+            self.modules[path] = ModuleInfo("Module", (), ())
 
     def value_of(self, tensor: torch.Tensor) -> Value:
         """A tensor that is no parameter or buffer of a known module becomes one of the graph's own."""
@@ -96,7 +102,13 @@ class Inventory:
         # A slice of a large tensor, such as a batch of a data set, is charged for its own span.
         key = (internals.storage_key(tensor), size_hint(tensor.storage_offset()))
         storage = self._storages.setdefault(key, Storage(0, kind))
-        storage.nbytes = max(storage.nbytes, spec.span)
+        with internals.without_function_modes():
+            storage.quantised = form = quantised.form_of(tensor)
+        storage.nbytes = form.nbytes if form else max(storage.nbytes, spec.span)
+        if form:
+            self.has_quantised = True
+            if (packed := quantised.packed_object(tensor)) is not None:
+                self.tokens[id(packed)] = tensor
         with internals.without_function_modes():  # which would answer with the absent GPU
             device = self._home if tensor.is_meta or tensor.device == self._home else tensor.device
         self._kept.append(tensor)
@@ -162,9 +174,3 @@ def walk_modules(
     for name, child in module._modules.items():
         if child is not None and id(child) not in above:
             yield from walk_modules(child, f"{path}.{name}" if path else name, above)
-
-
-def _packed(module: torch.nn.Module) -> int:
-    if not isinstance(vars(module).get("_packed_params"), torch.ScriptObject) or not hasattr(module, "_weight_bias"):
-        return 0
-    return sum(tensor.numel() for tensor in module._weight_bias() if tensor is not None)  # type: ignore[operator]

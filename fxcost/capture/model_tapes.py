@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fxcost.capture import absent_gpu, tracking
+from fxcost.capture import absent_gpu, fallbacks, tracking
 from fxcost.capture.interception import intercepting
 from fxcost.capture.inventory import walk_modules
 from fxcost.capture.plain_inputs import changes_nothing
@@ -100,6 +100,8 @@ def record(
                     outputs = [recorder.value_of(tensor) for tensor in tensors]
                     loss = _loss(recorder, output, required=loss_fn is not None)
             _warn_of_python_state(recorder)
+            for message in fallbacks.notes(recorder.steps, inventory.classes):
+                recorder.warn(message)
             inventory.mark_stored()
             assignments = inventory.snapshot.changed_numbers()
         except Exception as error:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction, noop_context_fn
 
-from fxcost.capture import replay
+from fxcost.capture import quantised, replay
 from fxcost.capture.absent_gpu import GpuAnswers
 from fxcost.capture.handles import Handle
 from fxcost.capture.recorder import Recorder
@@ -99,12 +99,15 @@ class Patches:
         original = inspect.getattr_static(cls, "forward")
         if type(original) is not types.FunctionType or issubclass(cls, torch.fx.GraphModule):
             return None
+        recorded = quantised.whole_forward(cls) or original
 
         @functools.wraps(original)
         def forward(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if module is self._running or self._recorder.busy or threading.get_ident() != self._thread:
+            if self._recorder.busy or threading.get_ident() != self._thread:
                 return original(module, *args, **kwargs)
-            return self._module_call(original, module, *args, **kwargs)
+            if module is self._running:
+                return recorded(module, *args, **kwargs)
+            return self._module_call(recorded, module, *args, **kwargs)
 
         return forward
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fxcost.capture import tracking
+from fxcost.capture import fallbacks, tracking
 from fxcost.capture.evaluation import Evaluator
 from fxcost.capture.handles import Handle
 from fxcost.capture.inventory import Inventory
@@ -17,6 +17,7 @@ from fxcost.capture.opaque import evaluate_for_real
 from fxcost.errors import FxcostError, TraceError
 from fxcost.ir import graph_ops, sources, trees
 from fxcost.ir.effects import Effect, NeedsValues, Result
+from fxcost.ir.quantised import Quantised
 from fxcost.ir.signatures import Backend, Mode, Signature, allowed_attention, freeze, has_live_numbers
 from fxcost.ir.tape import SHAPE_ONLY, Region, Scope, Source, Step, Storage, Value, op_label
 from fxcost.probing.forward import evaluate
@@ -29,6 +30,10 @@ _WAY_OUT = (
     "Give the model real weights and a real example (--real on the command line), so that the value can be computed "
     "and guarded; or pass the module in `opaque=`, with its cost in `rules=`."
 )
+
+
+def _quantised(inputs: list[Value]) -> tuple[tuple[int, Quantised], ...]:
+    return tuple((at, form) for at, value in enumerate(inputs) if (form := value.storage.quantised))
 
 
 class Recorder:
@@ -103,9 +108,12 @@ class Recorder:
         if self._tracks_numbers:
             args, kwargs = tracking.for_a_call(op_label(func), (tuple(args), dict(kwargs)))
         arguments = freeze((tuple(args), kwargs), slot, self.home)
+        if tokens := self.inventory.tokens:
+            tensors += [tokens[id(item)] for item in trees.leaves(args).values() if id(item) in tokens]
         inputs = [self.value_of(tensor) for tensor in tensors]
         forms = tuple([(value.spec, value.requires_grad) for value in inputs])
-        effect = self._effect(Signature(func, arguments, forms, self._mode(func), self.backend), inputs)
+        quantised = _quantised(inputs) if self.inventory.has_quantised else ()
+        effect = self._effect(Signature(func, arguments, forms, self._mode(func), self.backend, quantised), inputs)
         if not effect.results and effect.stand_in is None:
             if effect.answers:
                 self._guard(func, effect.template, args, kwargs)
@@ -270,6 +278,8 @@ class Recorder:
                 f"The forward pass makes more than {limits.MAX_NODES:,} calls, the limit, in {self.where()}. "
                 "Check for a loop that never ends, or pass that module in `opaque=`."
             )
+        if len(self.steps) % fallbacks.CHECK_EVERY == fallbacks.CHECK_EVERY - 1:
+            fallbacks.refuse_long_loop(self.steps, self.inventory.instances)
         name = self.node or op_label(effect.signature.func)
         count = self._names[name] = self._names.get(name, -1) + 1
         sets_autocast = effect.signature.mode.autocast is not None

@@ -8,6 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fxcost.ir import trees
+from fxcost.ir.quantised import Quantised
 from fxcost.ir.specs import TensorSpec
 
 
@@ -68,6 +69,7 @@ class Signature(NamedTuple):
     inputs: tuple[tuple[TensorSpec, bool], ...]  # each distinct tensor, and whether it needs a gradient
     mode: Mode
     backend: Backend
+    quantised: tuple[tuple[int, Quantised], ...] = ()  # the inputs that are quantised weights, or views of them
 
 
 class Held:

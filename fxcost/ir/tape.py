@@ -8,6 +8,7 @@ import torch
 
 from fxcost.ir import graph_ops
 from fxcost.ir.effects import Effect
+from fxcost.ir.quantised import Quantised
 from fxcost.ir.signatures import ArgumentBuilder, Backend, LiveNumber, Mode
 from fxcost.ir.specs import TensorSpec
 
@@ -21,6 +22,7 @@ class Storage:
     nbytes: int
     kind: str  # "param", "buffer" (any other tensor that the model holds), "input" or "activation"
     written: list["Value"] = dataclasses.field(default_factory=list)  # the outcome of each write to it, in order
+    quantised: Quantised | None = None
 
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
@@ -43,6 +45,11 @@ class Value:
     dynamic: bool = False  # its shape may depend on data
     stored: bool = False  # the model keeps it in an attribute after forward
     replaced: bool = False  # a buffer that forward assigns anew, so the graph reads a copy
+
+    @property
+    def elements(self) -> int:
+        """Of a parameter: how many numbers it stands for, even if it is packed."""
+        return self.storage.quantised.elements if self.storage.quantised else self.spec.numel
 
     def __repr__(self) -> str:
         return f"Value({self.name or (self.producer and self.producer.name)}: {self.spec})"
@@ -147,7 +154,6 @@ class ModuleInfo(NamedTuple):
     type: str
     params: tuple[Value, ...]  # its own, not its children's
     buffers: tuple[Value, ...]
-    packed_params: int  # quantised weights, which are no tensors
 
 
 class Assignment(NamedTuple):

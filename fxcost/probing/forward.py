@@ -10,7 +10,7 @@ from fxcost.ir import graph_ops, trees
 from fxcost.ir.effects import FOREIGN, Effect, Result
 from fxcost.ir.signatures import ArgumentBuilder, Signature
 from fxcost.ir.specs import TensorSpec
-from fxcost.probing import chunked_loss, recurrent, stand_ins
+from fxcost.probing import chunked_loss, dequantising, recurrent, stand_ins
 from fxcost.probing.cuda import CudaRules
 from fxcost.probing.sandbox import Sandbox, SandboxTensor, Thunk
 from fxcost.torch_compat import internals
@@ -52,6 +52,7 @@ def make_inputs(
 
         inputs.append(_Source.apply(anchor, make, receive) if requires_grad else make())
         sandbox.wire(inputs[-1])
+    sandbox.quantised = dict(signature.quantised)
     sandbox.events.clear()
     return inputs
 
@@ -78,6 +79,8 @@ def _call(
         args = ["cpu" if isinstance(arg, torch.device | str) else arg for arg in args]
     rules = CudaRules(sandbox, backend.capability) if backend.kind == "cuda" else contextlib.nullcontext()
     with signature.mode.entered(backend.kind), sandbox.hooks(), sandbox:
+        if signature.quantised:
+            args = dequantising.as_saved(sandbox, func, list(args))
         if stand_in:
             return stand_in(sandbox, *args, **kwargs)
         with rules:
@@ -87,6 +90,8 @@ def _call(
 def evaluate(signature: Signature, thunks: Sequence[Thunk] = (), stand_in: Callable[..., Any] | None = None) -> Effect:
     """Raises `NeedsValues` where the call depends on data that `thunks` do not supply. Needs a clean slate."""
     stand_in = stand_in or stand_ins.STAND_INS.get(signature.func) or chunked_loss.stand_in_for(signature.func)
+    if isinstance(signature.func, dequantising.PackedLinear):
+        stand_in = signature.func.stand_in
     sandbox = Sandbox(signature.backend.kind, lazy=bool(thunks) or not signature.inputs)
     inputs = make_inputs(sandbox, signature, {}, thunks)
     template, tensors, returned = run_forward(sandbox, signature, inputs, stand_in)

@@ -35,7 +35,7 @@ def infer(op: Any, args: tuple[Any, ...], kwargs: tuple[Any, ...], kind: str, _p
     if specs is not None:
         return describe(call, _convert(specs, TensorSpec, lambda spec: Output(spec, spec.span)))
     # Quantised ops have no meta kernels, nor have a few others. Their shapes depend on no values.
-    quantised = op.namespace == "quantized" or op.__name__.startswith("quantize_per")
+    quantised = op.namespace == "quantized" or op.__name__.startswith(("quantize_per", "quantized_"))
     if quantised or any(spec.dtype in _QUANTISED for spec in call.inputs):
         return _run_on_blanks(call, "cpu")
     try:
@@ -78,7 +78,7 @@ def with_tensors(
     call: OpCall, make: Callable[[TensorSpec], torch.Tensor], device: torch.device
 ) -> tuple[list[Any], dict[str, Any]]:
     """The call's arguments with a tensor for each spec, made in the order of `call.inputs`."""
-    args = [arg.script_object if type(arg) is Packed else arg for arg in _convert(call.args, TensorSpec, make, list)]
+    args = _convert(_convert(call.args, TensorSpec, make, list), Packed, lambda each: each.script_object, list)
     kwargs = {name: _convert(item, TensorSpec, make, list) for name, item in call.kwargs}
     if "device" in kwargs or (not call.inputs and "device" in internals.argument_names(call.op)):
         kwargs["device"] = device

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fxcost.ir.effects import FOREIGN, FREED, Event, Inferred, NeedsValues, Output, Wire, Wiring
+from fxcost.ir.quantised import Quantised
 from fxcost.ir.specs import OpCall, TensorSpec
 from fxcost.probing.inference import Packed, describe, infer, outputs_of, with_tensors
 from fxcost.torch_compat import internals
@@ -16,6 +17,11 @@ from fxcost.torch_compat.internals import DatalessTensor, DispatchMode, op_name
 
 aten = torch.ops.aten
 Thunk = Callable[[], torch.Tensor]
+
+_library = torch.library.Library("fxcost", "FRAGMENT")
+_library.define("dequantize(Tensor packed) -> Tensor")  # it has no kernel, and appears only in an `OpCall`
+DEQUANTIZE = torch.ops.fxcost.dequantize.default
+_LOOK_UPS = (aten.embedding, aten.index, aten.index_select)  # which dequantise only what they return
 
 
 class Block:
@@ -93,6 +99,7 @@ class Sandbox(DispatchMode):
         self.random = False
         self.answers: list[Inferred] = []
         self.guess: Callable[[OpCall], int] | None = None  # how many elements a mask selects, where no data can say
+        self.quantised: dict[int, Quantised] = {}  # by block
         self._given = list(answers)
         self._lazy = lazy
         self._numbers = itertools.count()
@@ -122,6 +129,22 @@ class Sandbox(DispatchMode):
     ) -> None:
         self.calls.append(call)
         self.wiring.append(Wiring(tuple(map(self.wire, inputs)), tuple(map(self.wire, outputs)), writes))
+
+    def dequantised(self, item: Any) -> Any:
+        """A dense copy of a quantised weight, or of a view of one. Anything else stays as it is."""
+        if type(item) is list:
+            return [self.dequantised(part) for part in item]
+        if not self._is_quantised(item):
+            return item
+        form, spec = self.quantised[item.block.number], item.spec
+        packed = TensorSpec.contiguous((form.nbytes * spec.numel // max(form.elements, 1),), torch.uint8)
+        spec = spec if spec.dense else TensorSpec.contiguous(spec.shape, spec.dtype)
+        dense = self.new(spec, _thunk_of(item) if self._lazy else None)
+        self.log(OpCall(DEQUANTIZE, (packed,), (), (spec,)), [item], [dense])
+        return dense
+
+    def _is_quantised(self, item: Any) -> bool:
+        return type(item) is SandboxTensor and item.block.number in self.quantised and item.spec.dtype.is_floating_point
 
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
         def pack(tensor: torch.Tensor) -> Any:
@@ -157,6 +180,14 @@ class Sandbox(DispatchMode):
             )
             alias.number = self.wire(source).tensor
             return alias
+        if self.quantised and op is aten._to_copy.default and self._is_quantised(source := args[0]):
+            spec = source.spec._replace(dtype=kwargs.get("dtype") or source.spec.dtype)
+            if spec.dtype.is_floating_point:  # a cast only changes what it will be dequantised to
+                alias = SandboxTensor.make(spec, source.block, source.offset)
+                alias.number = self.wire(source).tensor
+                return alias
+        if self.quantised and _reads_whole_operands(op):
+            args = [self.dequantised(arg) for arg in args]
         tensors: list[torch.Tensor] = []
         frozen = specs_of(args, tensors)
         named = tuple((name, specs_of(item, tensors)) for name, item in kwargs.items()) if kwargs else ()
@@ -235,6 +266,12 @@ class Sandbox(DispatchMode):
             raise NeedsValues("a boolean index")
         data = _thunk_of(mask)()
         return int(data.expand(shape or data.shape).count_nonzero())
+
+
+def _reads_whole_operands(op: Any) -> bool:
+    name = op.overloadpacket.__name__
+    takes_layout = op.is_view or name.startswith("new_") or name.endswith("_like")
+    return not (takes_layout or op.overloadpacket in _LOOK_UPS or internals.written_arguments(op))
 
 
 def specs_of(item: Any, tensors: list[torch.Tensor]) -> Any:

@@ -11,6 +11,7 @@ from fxcost.costs.time.load import Load, kernel_seconds, sustained
 from fxcost.costs.time.streams import family_of, stream_load
 from fxcost.hardware.device import Device, factors_of
 from fxcost.ir.specs import OpCall
+from fxcost.probing.sandbox import DEQUANTIZE
 from fxcost.probing.stand_ins import own
 from fxcost.torch_compat.internals import op_name, written_arguments
 
@@ -67,7 +68,10 @@ def op_load(call: OpCall, work: Work | None, device: Device) -> Load | None:
     if op_name(call.op) in COLLECTIVE_OF:
         return collective_load(call, device)
     name = call.op.overloadpacket.__name__
-    if name in _CONVOLUTIONS:
+    if call.op is DEQUANTIZE:
+        traffic = call.inputs[0].nbytes + call.results[0].nbytes
+        load = Load({}, {"pointwise": traffic / device.bandwidth}, traffic, host={"launch": 1})
+    elif name in _CONVOLUTIONS:
         load = convolution_load(call, device)
     elif name.startswith(_ATTENTION) and call.arg("query"):
         load = attention_load(call, device)

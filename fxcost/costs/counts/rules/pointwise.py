@@ -25,6 +25,7 @@ def is_tagged(op: Any) -> bool:
 @rule("log_sigmoid_forward floor_divide complex polar masked_fill where rsub isin native_dropout_backward")
 @rule("__and__ __or__ __xor__ __iand__ __ior__ __ixor__ __lshift__ __rshift__ __ilshift__ __irshift__")
 @rule("quantize_per_tensor quantize_per_channel dequantize quantized::add quantized::add_relu quantized::mul")
+@rule("fxcost::dequantize")
 @rule("fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask")
 @rule("fake_quantize_per_tensor_affine_cachemask_backward _fake_quantize_per_tensor_affine_cachemask_tensor_qparams")
 def one_each(call: OpCall) -> Work:

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from fxcost.costs.counts.registry import rule
 from fxcost.costs.counts.work import Work, contraction
 from fxcost.ir.specs import OpCall, TensorSpec
+from fxcost.torch_compat import packed
 
 # Beyond the products and the bias adds, in units of the hidden size. The activations count as part of these.
 _GATE_FLOPS = {"rnn_tanh": 1, "rnn_relu": 1, "gru": 7, "lstm": 10}
@@ -40,6 +42,23 @@ def layers(call: OpCall) -> Work:
 def cell_step(call: OpCall) -> Work:
     weights = [weight for weight in call.args[2:] if weight]
     return _forward(call.op.overloadpacket.__name__.removesuffix("_cell"), call.args[0], weights, 1)
+
+
+def _unpacked(argument: Any) -> list[TensorSpec]:
+    return [TensorSpec.of(tensor) for tensor in packed.tensors_in(argument.script_object)]
+
+
+@rule("quantized_lstm quantized_gru")
+def quantised_layers(call: OpCall) -> Work:
+    parts = [sorted(_unpacked(part), key=lambda spec: -len(spec.shape)) for part in call.arg("params")]
+    cell = call.op.overloadpacket.__name__.removeprefix("quantized_")
+    return _forward(cell, call.args[0], [spec for part in parts for spec in part], len(parts))
+
+
+@rule(*(f"quantized::quantized_{cell}_cell_dynamic" for cell in _GATES))
+def quantised_cell_step(call: OpCall) -> Work:
+    cell = call.op.overloadpacket.__name__.removeprefix("quantized_").removesuffix("_cell_dynamic")
+    return _forward(cell, call.args[0], _unpacked(call.args[2]) + _unpacked(call.args[3]), 1)
 
 
 @rule("mkldnn_rnn_layer")
