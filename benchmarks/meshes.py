@@ -17,7 +17,8 @@ from benchmarks.published import language_models, pipelines
 from benchmarks.published.liger import cublas_workspace
 from benchmarks.published.rows import read_table
 from fxcost.hardware.catalogue import resolve_device
-from fxcost.models.loading import Request, load_model
+from fxcost.models.loading import load_model
+from fxcost.models.request import Request
 
 DEEPSPEED_CHECKPOINT = 0.9e-3  # seconds, as the rows of gpt-pipeline-a100.csv without a pipeline imply
 UNLIMITED = {"memory_limit": "100TB", "recompute": "none", "measurements": None}

@@ -12,7 +12,8 @@ import warnings
 import torch
 
 import fxcost
-from fxcost.models.loading import Request, load_model
+from fxcost.models.loading import load_model
+from fxcost.models.request import Request
 from tests.zoo import UNet
 
 # MODEL, the size of a micro-batch, and the sequence length.

@@ -24,7 +24,7 @@ def build(name: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
         return torchvision.models.get_model(name), (torch.empty(8, 3, 224, 224),), {}
     import transformers
 
-    from fxcost.models.hugging_face import PRESETS
+    from fxcost.models.presets import PRESETS
 
     transformers.logging.set_verbosity_error()
     preset, _, layers = name.partition(":")

@@ -1,6 +1,7 @@
-"""The largest batch whose step fits in memory."""
+"""The largest batch, or the longest sequence, whose step fits in memory."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,27 +23,45 @@ def largest_batch(model: Any, batch: Example, recipe: Recipe, limit: int) -> int
     if given is None:
         raise UsageError("The inputs hold no tensor with a batch axis, so there is no batch size to search.")
 
-    @functools.cache
-    def peak(size: int) -> int:
+    def example(size: int) -> Example:
         with internals.clean_slate():
             resized = {id(t): _resized(t, size) if t.dim() and t.shape[0] == given else t for t in tensors}
-        tape = tape_by(model, trees.fill(template, [resized[id(tensor)] for tensor in tensors]), recipe)
+        return trees.fill(template, [resized[id(tensor)] for tensor in tensors])
+
+    return largest_size(model, example, recipe, limit, given)
+
+
+def largest_size(
+    model: Any,
+    example: Callable[[int], Example],
+    recipe: Recipe,
+    limit: int,
+    given: int,
+    least: int = 1,
+    most: int | None = None,
+) -> int:
+    """The largest size from `least` to `most` whose example fits, or 0. The search starts at `given`."""
+
+    @functools.cache
+    def peak(size: int) -> int:
+        tape = tape_by(model, example(size), recipe)
         return simulate_memory(tape, recipe.costing.optimizer if recipe.costing else None).ledger.peak
 
-    # The peak is a maximum of nearly linear functions of the batch, so a line through two points aims well.
-    fits, too_large, size = 0, _MOST, given
+    # The peak is a maximum of nearly linear functions of the size, so a line through two points aims well.
+    beyond = most + 1 if most else _MOST
+    fits, too_large, size = least - 1, beyond, given
     for attempt in range(128):
         fits, too_large = (size, too_large) if peak(size) <= limit else (fits, size)
         if too_large - fits == 1:
             break
-        other = too_large if fits and too_large < _MOST else size * 2
-        start = fits or size
-        slope = (peak(other) - peak(start)) / (other - start)
+        start = fits if fits >= least else size
+        other = too_large if fits >= least and too_large < beyond else size * 2 if size * 2 < beyond else least
+        slope = (peak(other) - peak(start)) / (other - start) if other != start else 0
         aim = start + int((limit - peak(start)) / slope) if slope > 0 else 16 * fits or too_large // 2
-        if attempt % 3 == 2 and too_large < _MOST:
+        if attempt % 3 == 2 and too_large < beyond:
             aim = (fits + too_large) // 2
         size = min(max(aim, fits + 1), too_large - 1)
-    return fits
+    return fits if fits >= least else 0
 
 
 def _resized(tensor: torch.Tensor, size: int) -> torch.Tensor:

@@ -3,10 +3,16 @@
 import argparse
 import dataclasses
 import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from fxcost.cli import options
 from fxcost.errors import UsageError
 from fxcost.records.units import format_bytes, parse_bytes
+
+if TYPE_CHECKING:
+    from fxcost.api.report import Report
+    from fxcost.models.request import Workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,18 +20,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_costing_arguments(parser)
     parser.add_argument("--inference", action="store_true", help="cost the forward pass alone, in eval mode")
     parser.add_argument("--max-batch", action="store_true", help="also find the largest batch that fits")
-    parser.add_argument("--memory-limit", metavar="SIZE", help="for --max-batch, as in 80GB (default: the device's)")
+    parser.add_argument("--max-seq", action="store_true", help="also find the longest sequence that fits")
+    parser.add_argument("--memory-limit", metavar="SIZE", help="for those two, as in 80GB (default: the device's)")
     options.add_output_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     options.check_outputs(args)
-    if args.memory_limit is not None and not args.max_batch:
-        raise UsageError("--memory-limit is the limit for --max-batch. Give both.")
+    if args.memory_limit is not None and not (args.max_batch or args.max_seq):
+        raise UsageError("--memory-limit is the limit for --max-batch or --max-seq. Give one of those too.")
     limit = None if args.memory_limit is None else parse_bytes("--memory-limit", args.memory_limit)
 
     from fxcost.api.analysis import analyze
-    from fxcost.cli.workload import load_workload
+    from fxcost.cli.workload import load_workload, warn_of_frozen_weights
     from fxcost.hardware.catalogue import configured, resolve_device
 
     device, costing = (
@@ -33,12 +40,36 @@ def run(args: argparse.Namespace) -> None:
         options.costing_options(args),
     )
     work = load_workload(args)
+    if args.max_seq and work.examples is None:
+        raise UsageError(f"--max-seq is for a transformers model that takes tokens, which {work.name} is not.")
     if args.inference:
         work = work.for_inference()
+    else:
+        warn_of_frozen_weights(work)
     report = analyze(work.model, work.args, work.kwargs, device=device, backward=not args.inference, **costing)
     report._record = dataclasses.replace(report._record, model=work.name)
     options.emit(report, args)
-    if args.max_batch:
-        limit = limit or device.memory_budget
-        line = f"Largest batch that fits in {format_bytes(limit)}: {report.max_batch(limit):,}"
+    for line in _largest_sizes(args, work, report, limit or device.memory_budget):
         print(line, file=sys.stderr if args.json else sys.stdout)
+
+
+def _largest_sizes(args: argparse.Namespace, work: "Workload", report: "Report", limit: int) -> Iterator[str]:
+    from fxcost.api.batch_search import largest_size
+    from fxcost.ir import annotations
+
+    fits = f"that fits in {format_bytes(limit)}"
+    if (examples := work.examples) is None or report.graph_module is None:
+        if args.max_batch:
+            yield f"Largest batch {fits}: {report.max_batch(limit):,}"
+        return
+    make, recipe = examples.make, annotations.peek(report.graph_module, "recipe")
+    if args.max_batch:
+        batch = largest_size(work.model, lambda n: ((), make(n, examples.seq), None), recipe, limit, examples.batch)
+        yield f"Largest batch {fits}: {batch:,}"
+    if args.max_seq:
+        bounds = examples.seq, examples.shortest, examples.longest
+        seq = largest_size(work.model, lambda n: ((), make(examples.batch, n), None), recipe, limit, *bounds)
+        note = ""
+        if examples.context and seq >= examples.context:
+            note = f" (the model's own context is {examples.context:,})"
+        yield f"Longest sequence {fits}: {seq:,}{note}"

@@ -1,7 +1,10 @@
 """`fxcost COMMAND`. Nothing heavy is imported until a command runs."""
 
 import argparse
+import contextlib
 import importlib
+import io
+import logging
 import os
 import sys
 import warnings
@@ -44,9 +47,13 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # for a locale that lacks a character of ours, or of a name
     args = parser().parse_args(argv)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), contextlib.ExitStack() as stack:
         if not args.debug:
+            stack.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(logging.WARNING)  # what libraries log as they are imported
             warnings.simplefilter("ignore")
             warnings.simplefilter("once", FxcostWarning)
             warnings.showwarning = _show_warning

@@ -10,8 +10,9 @@ from fxcost.records.files import check_writable
 from fxcost.records.limits import whole_number
 
 _MODEL = (
-    "a preset (llama-3-8b, llama-3-70b, llama-3-405b, mixtral-8x7b, gpt2, bert-base, t5-small), a torchvision or "
-    "timm name, a Hugging Face name or config.json, file.py:factory or package.module:factory"
+    "a preset (llama-3-8b, llama-3-70b, llama-3-405b, mixtral-8x7b, qwen3-30b-a3b, qwen2.5-vl-7b, gpt2, bert-base, "
+    "t5-small); a torchvision or timm name; a Hugging Face name, folder or config, of transformers, peft or diffusers; "
+    "file.py:factory or package.module:factory"
 )
 
 
@@ -23,6 +24,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--input", metavar="SHAPE", help="the shape of one sample, as in 3x224x224")
     parser.add_argument("--dtype", help="of the weights: fp32, bf16 or fp16 (default: the model's own)")
+    parser.add_argument("--quantize", metavar="SCHEME", help="cost the linear layers as frozen nf4, int8 or fp8")
+    parser.add_argument("--lora", type=int, metavar="RANK", help="train only an adapter on each linear layer")
+    parser.add_argument("--checkpointing", action="store_true", help="run each block again in backward")
     parser.add_argument("--autocast", metavar="DTYPE", help="run under autocast to bf16 or fp16")
     parser.add_argument(
         "--optimizer", default="adamw", help="adamw (default), adam, sgd, sgd-momentum, adafactor, adamw-8bit, none"

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from fxcost.errors import UsageError
+from fxcost.models.configs import CONFIG_FILES
 
 
 def refuse_overwriting_inputs(args: argparse.Namespace) -> None:
@@ -12,7 +13,7 @@ def refuse_overwriting_inputs(args: argparse.Namespace) -> None:
     if "model" not in given and "file" not in given:
         return
     model = given.get("model", "")
-    inputs = [model, model.rpartition(":")[0], str(Path(model, "config.json")) if model else ""]
+    inputs = [model, model.rpartition(":")[0], *(str(Path(model, file)) for file in CONFIG_FILES if model)]
     inputs += [given.get("file"), given.get("measurements"), *(given.get("device") or "").split(",")]
     outputs = given.get("output") or []
     for output in [outputs] if isinstance(outputs, str) else outputs:

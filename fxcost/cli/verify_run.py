@@ -26,7 +26,7 @@ from fxcost.costs.memory.optimizers import as_optimizer, is_8bit
 from fxcost.errors import UsageError
 from fxcost.ir import trees
 from fxcost.ir.batches import get_micro_batch
-from fxcost.models.loading import Workload
+from fxcost.models.request import Workload
 from fxcost.passes import MeasureHotOps
 from fxcost.recipe.microbatches import planning_warnings
 from fxcost.recipe.options import Recipe

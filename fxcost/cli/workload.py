@@ -2,10 +2,13 @@
 
 import argparse
 import re
+import warnings
 
-from fxcost.errors import UsageError
+from fxcost.errors import FxcostWarning, UsageError
 from fxcost.ir.dtypes import parse_dtype
-from fxcost.models.loading import Request, Workload, load_model
+from fxcost.models.loading import load_model
+from fxcost.models.quantising import is_declared
+from fxcost.models.request import Request, Workload
 from fxcost.records.limits import whole_number
 
 
@@ -19,8 +22,23 @@ def load_workload(args: argparse.Namespace, batch: int | None = None, real: bool
         real=real or args.real,
         resize=args.batch is not None,
         trust_remote_code=args.trust_remote_code,
+        quantize=args.quantize,
+        lora=None if args.lora is None else whole_number("--lora", args.lora),
+        checkpointing=args.checkpointing,
     )
-    return load_model(args.model, request)
+    work = load_model(args.model, request)
+    if real and is_declared(work.model):
+        raise UsageError(
+            "fxcost only costs the quantisation that a config or --quantize names, and cannot run it. "
+            "Give a factory whose model bitsandbytes or torchao has quantised."
+        )
+    return work
+
+
+def warn_of_frozen_weights(work: Workload) -> None:
+    if is_declared(work.model) and not hasattr(work.model, "peft_config"):
+        message = "Quantised weights get no gradient, so only the other parameters train. Did you mean to add --lora?"
+        warnings.warn(message, FxcostWarning, stacklevel=2)
 
 
 def _parse_shape(text: str) -> tuple[int, ...]:

@@ -1,209 +1,127 @@
-"""Models from a transformers config: a preset, a config.json or a name on the Hub. No weights are read."""
+"""Models from a preset, or from a config of transformers, peft or diffusers. No weights are read."""
 
-import contextlib
-import difflib
-import inspect
-import json
-import re
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from fxcost.errors import FormatError, FxcostWarning, UsageError, unknown_name
+from fxcost.errors import FxcostWarning, UsageError
+from fxcost.models import adapting, configs, diffusion, examples, quantising
 from fxcost.models.extras import require
-from fxcost.records.files import read_text
+from fxcost.models.presets import preset
+from fxcost.models.request import Request, Workload
 
-if TYPE_CHECKING:
-    from fxcost.models.loading import Request
-
-
-def _llama_3(hidden: int, inner: int, layers: int, heads: int) -> dict[str, Any]:
-    return {
-        "model_type": "llama",
-        "hidden_size": hidden,
-        "intermediate_size": inner,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": 8,
-        "vocab_size": 128_256,
-        "max_position_embeddings": 8192,
-        "rope_theta": 500_000.0,
-        "dtype": "bfloat16",
-    }
-
-
-# The defaults of the other four config classes are those very models.
-PRESETS: dict[str, dict[str, Any]] = {
-    "llama-3-8b": _llama_3(4096, 14336, 32, 32),
-    "llama-3-70b": _llama_3(8192, 28672, 80, 64),
-    "llama-3-405b": _llama_3(16384, 53248, 126, 128),
-    "mixtral-8x7b": {"model_type": "mixtral", "dtype": "bfloat16"},
-    "gpt2": {"model_type": "gpt2"},
-    "bert-base": {"model_type": "bert", "architectures": ["BertForMaskedLM"]},
-    "t5-small": {"model_type": "t5", "decoder_start_token_id": 0},
-}
-_LONGEST_DEFAULT = 8192
-_COUNTS = re.compile(r"(num|n)_\w*(layers?|heads?|experts)|\w*coder_layers|depth|(hidden|intermediate|vocab)_size")
 _HEADS = ("Seq2SeqLM", "CausalLM", "MaskedLM", "ImageClassification", "SpeechSeq2Seq")
-_LANGUAGE_HEADS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration")
-
-
-def is_local(name: str) -> bool:
-    path = Path(name).expanduser()
-    return _preset(name) is not None or path.is_file() or (path / "config.json").is_file()
+_HEADS_WITH_TOWERS = ("ImageTextToText", "MultimodalLM")
+_HEAD_OF_TASK = {
+    "CAUSAL_LM": "CausalLM",
+    "SEQ_2_SEQ_LM": "Seq2SeqLM",
+    "SEQ_CLS": "SequenceClassification",
+    "TOKEN_CLS": "TokenClassification",
+    "QUESTION_ANS": "QuestionAnswering",
+}
 
 
 def exists(name: str) -> bool:
     try:
-        _from_hub(name, False)
+        configs.find(name)
     except UsageError:
         return False
     return True
 
 
-def load(name: str, request: "Request") -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+def load(name: str, request: Request) -> Workload:
+    if preset(name) is not None:
+        return _from_transformers(name, None, request)
+    path = configs.find(name)
+    fields = configs.fields_in(path)
+    if "peft_type" in fields:
+        return _from_adapter(name, path, fields, request)
+    if "_class_name" in fields and "model_type" not in fields:
+        return diffusion.load(name, fields, request)
+    return _from_transformers(name, path, request)
+
+
+def _from_adapter(name: str, path: Path, fields: dict[str, Any], request: Request) -> Workload:
+    if request.lora:
+        raise UsageError(f"{name} is an adapter already. Leave out --lora, or name its base model.")
+    beside = path.with_name("config.json")
+    base = str(beside) if beside.is_file() else str(fields.get("base_model_name_or_path") or "")
+    if not base:
+        raise UsageError(f"{path} names no base model. Set base_model_name_or_path, or put a config.json beside it.")
+    config = None if preset(base) is not None else configs.find(base)
+    if config and "peft_type" in configs.fields_in(config):
+        raise UsageError(f"The base model of {path}, {base}, is an adapter too. Name the model that both adapt.")
+    work = _from_transformers(base, config, request, _HEAD_OF_TASK.get(str(fields.get("task_type"))))
+    if request.quantize:
+        quantising.quantise(work.model, request.quantize)
+    return work._replace(name=name, model=adapting.with_saved_adapter(work.model, fields, request))
+
+
+def _from_transformers(name: str, path: Path | None, request: Request, head: str | None = None) -> Workload:
     transformers = require("transformers", f"The model {name}")
     transformers.logging.set_verbosity_error()
-    path = Path(name).expanduser()
-    if (preset := _preset(name)) is not None:
-        config = transformers.AutoConfig.for_model(**preset)
-    elif (path.exists() or name.lower().endswith(".json")) and not request.trust_remote_code:
-        config = _from_file(transformers, path / "config.json" if path.is_dir() else path)
+    if path is None:
+        config = transformers.AutoConfig.for_model(**preset(name) or {})
+    elif request.trust_remote_code:
+        config = configs.with_own_code(name)
     else:
-        config = _from_hub(name, request.trust_remote_code)
-    _check_sizes(config, name)
-    config.use_cache, config.architectures = False, config.architectures or []
-    dtype = request.dtype or config.dtype or torch.float32
+        config = configs.read(path, warn=configs.is_local(name))
+    configs.check_sizes(config, name)
+    text = configs.text_part(config)
+    config.use_cache = text.use_cache = False
+    request = request._replace(dtype=request.dtype or config.dtype or text.dtype or torch.float32)
+    quantisation = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
+    if quantisation and request.quantize:
+        raise UsageError(f"{name} is quantised already. Leave out --quantize.")
+    try:
+        model = _build(transformers, config, request, head)
+    except TypeError:
+        if not (filled := _fill_usual_settings(text)):
+            raise
+        warnings.warn(f"{name} leaves {filled} empty, so the usual value is taken.", FxcostWarning, 2)
+        model = _build(transformers, config, request, head)
+    if hasattr(model.base_model, "set_default_language") and not config.default_language:
+        model.base_model.set_default_language(config.languages[0])  # each language's adapter costs the same
+    if quantisation:
+        quantising.as_configured(model, quantisation)
+    return examples.workload(name, model.train(), request)
+
+
+def _build(transformers: Any, config: Any, request: Request, head: str | None) -> Any:
     named = getattr(transformers, (config.architectures or [""])[0], None)
-    builder = named or _auto_class(transformers, config)
+    has_towers = any(key in config.sub_configs for key in ("vision_config", "audio_config"))
+    if head and _has_head(transformers, config, head) and not (named and has_towers):
+        named = None
     with request.building():
         if named:
-            model = builder._from_config(config, dtype=dtype)
-        else:
-            model = builder.from_config(config, dtype=dtype, trust_remote_code=request.trust_remote_code)
-    return model.train(), (), example(model, request)
+            # A class may take only one part of a config, as a language model does of a multimodal one.
+            parts = (getattr(config, key, None) for key in config.sub_configs)
+            own: Any = next((each for each in (config, *parts) if type(each) is named.config_class), config)
+            own.use_cache = False
+            return named._from_config(own, dtype=request.dtype)
+        heads = (*([head] if head else ()), *(_HEADS_WITH_TOWERS if has_towers else ()), *_HEADS)
+        found = next((f"For{each}" for each in heads if _has_head(transformers, config, each)), "")
+        auto = getattr(transformers, f"AutoModel{found}")
+        return auto.from_config(config, dtype=request.dtype, trust_remote_code=request.trust_remote_code)
 
 
-def example(model: Any, request: "Request") -> dict[str, Any]:
-    """A batch for the model's main input, with labels where it is a language model."""
-    config, main = model.config, model.main_input_name
-    text = config.get_text_config()
-    longest = getattr(text, "max_position_embeddings", None) or getattr(text, "max_target_positions", None) or 512
-
-    def tokens() -> torch.Tensor:
-        seq = request.seq or (longest if 0 < longest <= _LONGEST_DEFAULT else 4096)
-        if seq > longest > 0 and any("position" in name or "wpe" in name for name, _ in model.named_parameters()):
-            raise UsageError(f"--seq {seq} is longer than the {longest} positions that this model has. Use fewer.")
-        size = (request.batch or 1, seq)
-        if not request.real and size[0] * seq > 2**24:
-            return torch.empty(size, dtype=torch.long, device="meta")
-        ids = torch.randint(text.vocab_size, size, generator=torch.Generator().manual_seed(0))
-        if isinstance(end := getattr(text, "eos_token_id", None), int) and 0 < end < text.vocab_size:
-            ids[ids == end], ids[:, -1] = 0, end  # a classifier may look for the one end of each sequence
-        return ids
-
-    if main == "input_ids":
-        if request.shape:
-            raise UsageError("This model takes tokens, so --input does not apply. Use --seq.")
-        inputs = {main: tokens()}
-    else:
-        inputs = {
-            main: request.samples(request.shape or _sample_shape(getattr(config, "encoder", config), main), model.dtype)
-        }
-    accepted = inspect.signature(model.forward).parameters
-    if type(model).__name__.endswith(_LANGUAGE_HEADS) and "labels" in accepted:
-        inputs["labels"] = tokens()
-    elif config.is_encoder_decoder and "decoder_input_ids" in accepted:
-        inputs["decoder_input_ids"] = tokens()
-    return inputs
+def _has_head(transformers: Any, config: Any, head: str) -> bool:
+    auto = getattr(transformers, f"AutoModelFor{head}", None)
+    return bool(auto and (type(config) in auto._model_mapping or auto.__name__ in getattr(config, "auto_map", ())))
 
 
-def _check_sizes(config: Any, name: str) -> None:
-    """transformers builds these models without complaint: a negative number of layers gives none."""
-    for key, value in vars(config).items():
-        if key in config.sub_configs and hasattr(value, "sub_configs"):
-            _check_sizes(value, f"{name} ({key})")
-        elif type(value) is int and value < 0 and _COUNTS.fullmatch(key) and value != _default(config, key):
-            raise UsageError(f"{name} has {key} = {value}. Give a number above zero.")
-    heads, groups = (vars(config).get(key) for key in ("num_attention_heads", "num_key_value_heads"))
-    if type(heads) is int and type(groups) is int and groups and heads % groups:
-        raise UsageError(
-            f"{name} has {heads} attention heads, which {groups} key-value heads cannot share. "
-            "Give a num_key_value_heads that divides num_attention_heads."
-        )
-
-
-def _default(config: Any, key: str) -> Any:
-    return getattr(inspect.signature(type(config)).parameters.get(key), "default", None)
-
-
-def _sample_shape(config: Any, main: str) -> tuple[int, ...]:
-    if main == "pixel_values":
-        size = getattr(config, "image_size", 224)
-        return (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
-    if main == "input_features" and hasattr(config, "num_mel_bins"):
-        return (config.num_mel_bins, 2 * config.max_source_positions)
-    if main == "input_values":
-        return (16_000,)  # a second of speech
-    raise UsageError(f"There is no default shape for this model's input, {main}. Give one with --input.")
-
-
-def _preset(name: str) -> dict[str, Any] | None:
-    def plain(text: str) -> str:
-        return text.lower().replace("-", "").replace("_", "")
-
-    return next((fields for known, fields in PRESETS.items() if plain(known) == plain(name)), None)
-
-
-def _auto_class(transformers: Any, config: Any) -> Any:
-    for head in _HEADS:
-        auto = getattr(transformers, f"AutoModelFor{head}")
-        if type(config) in auto._model_mapping or auto.__name__ in getattr(config, "auto_map", ()):
-            return auto
-    return transformers.AutoModel
-
-
-def _from_hub(name: str, trust_remote_code: bool) -> Any:
-    transformers = require("transformers", f"The model {name}")
-    try:
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError) as error:
-        raise UsageError(
-            f"Cannot get the config of {name}: {str(error).splitlines()[0].rstrip('.')}. Check the name and the "
-            "connection, give a config.json, or pass --trust-remote-code if the model brings its own code."
-        ) from error
-
-
-def _from_file(transformers: Any, path: Path) -> Any:
-    text = read_text(path)
-    try:
-        fields = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{path} is not JSON ({error}). Give a transformers config.json.") from error
-    kinds = (
-        [value for key, value in fields.items() if key.strip().lower() == "model_type"]
-        if isinstance(fields, dict)
-        else []
-    )
-    if not kinds:
-        raise FormatError(f"{path} has no model_type. Give a transformers config.json.")
-    kind = str(kinds[0]).strip().lower()
-    if kind not in transformers.CONFIG_MAPPING:
-        remedy = "Upgrade transformers, or pass --trust-remote-code if the model brings its own code."
-        raise unknown_name("model_type", kinds[0], transformers.CONFIG_MAPPING.keys(), remedy)
-    cls = transformers.CONFIG_MAPPING[kind]
-    defaults: dict[str, Any] = {}
-    with contextlib.suppress(TypeError, ValueError):  # a config made of others has no defaults
-        defaults = vars(cls())
-    known = {key.lower(): key for key in (*defaults, *inspect.signature(cls).parameters, *cls.attribute_map)}
-    fields = {known.get(key.strip().lower(), key.strip().lower()): value for key, value in fields.items()}
-    for key in fields.keys() & {"dtype", "torch_dtype"}:
-        fields[key] = fields[key] and str(fields[key]).lower()
-    config = cls(**fields | {"model_type": kind})
-    for key in fields:
-        if key.lower() not in known and key in vars(config) and key != "model_type" and not key.startswith("_"):
-            nearest = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(key, known, 1, 0.8))
-            warnings.warn(f"{path}: {kind} has no setting {key!r}.{nearest}", FxcostWarning, stacklevel=2)
-    return config
+def _fill_usual_settings(config: Any) -> str:
+    """Most models work these out where they are null. Returns the names of those that were set."""
+    given = vars(config)
+    if not (heads := given.get("num_attention_heads")) or not given.get("hidden_size"):
+        return ""
+    usual = {
+        "head_dim": config.hidden_size // heads,
+        "num_key_value_heads": heads,
+        "layer_types": ["full_attention"] * (given.get("num_hidden_layers") or 0),
+    }
+    filled = {key: size for key, size in usual.items() if given.get(key, size) is None}
+    config.update(filled)
+    return " and ".join(filled)

@@ -1,6 +1,5 @@
 """A model's name, config or factory, to a model and an example batch."""
 
-import contextlib
 import importlib
 import importlib.util
 import inspect
@@ -8,66 +7,34 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from fxcost.capture.meta_mode import MetaTensorMode
 from fxcost.errors import FxcostError, UsageError, unknown_name
 from fxcost.ir import trees
-from fxcost.models import hugging_face
+from fxcost.models import adapting, configs, examples, hugging_face
 from fxcost.models.extras import installed, require
-
-
-class Workload(NamedTuple):
-    name: str
-    model: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def for_inference(self) -> "Workload":
-        if isinstance(self.model, torch.nn.Module):
-            self.model.eval()
-        if "labels" not in self.kwargs or not hasattr(self.model, "config"):
-            return self
-        kwargs = dict(self.kwargs)
-        labels = kwargs.pop("labels")
-        if getattr(self.model.config, "is_encoder_decoder", False):
-            kwargs["decoder_input_ids"] = labels
-        return self._replace(kwargs=kwargs)
-
-
-class Request(NamedTuple):
-    """How to build a model and its example. None leaves a choice to the model."""
-
-    batch: int | None = None
-    seq: int | None = None
-    shape: tuple[int, ...] | None = None  # of one sample
-    dtype: torch.dtype | None = None
-    real: bool = False  # otherwise nothing is allocated
-    resize: bool = False  # whether `batch` overrules the size of a factory's own example
-    trust_remote_code: bool = False
-
-    def building(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self.real else MetaTensorMode()
-
-    def samples(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        size = (self.batch or 1, *shape)
-        return torch.randn(size, dtype=dtype) if self.real else torch.empty(size, dtype=dtype, device="meta")
+from fxcost.models.presets import PRESETS
+from fxcost.models.request import Request, Workload
 
 
 def load_model(name: str, request: Request) -> Workload:
     try:
-        if re.fullmatch(r".+:[\w.]+", name) and not Path(name).exists():
-            return Workload(name, *_from_factory(name, request))
-        if not hugging_face.is_local(name) and (found := _vision_model(name.lower(), request)):
-            return Workload(name, *found)
-        if hugging_face.is_local(name) or "/" in name or name.lower().endswith(".json") or _is_on_hub(name):
-            return Workload(name, *hugging_face.load(name, request))
+        return adapting.as_requested(_load(name, request), request)
     except FxcostError:
         raise
     except Exception as error:
         raise UsageError(f"Building {name} raised {type(error).__name__}: {error}. Check the model.") from error
+
+
+def _load(name: str, request: Request) -> Workload:
+    if re.fullmatch(r".+:[\w.]+", name) and not Path(name).exists():
+        return _from_factory(name, request)
+    if not configs.is_local(name) and (found := _vision_model(name.lower(), request)):
+        return Workload(name, *found)
+    if configs.is_local(name) or "/" in name or name.lower().endswith(".json") or _is_on_hub(name):
+        return hugging_face.load(name, request)
     raise unknown_name("model", name, _known_names(), "`fxcost analyze --help` lists the forms that MODEL takes.")
 
 
@@ -79,11 +46,11 @@ def _is_on_hub(name: str) -> bool:
 
 
 def _known_names() -> list[str]:
-    names = list(hugging_face.PRESETS)
+    names = list(PRESETS)
     for library in ("torchvision", "timm"):
         if module := installed(library):
             names += (module.models if library == "torchvision" else module).list_models()
-    if len(names) == len(hugging_face.PRESETS):
+    if len(names) == len(PRESETS):
         require("timm", "A model from torchvision or timm")
     return names
 
@@ -115,7 +82,7 @@ def _vision_model(name: str, request: Request) -> tuple[Any, tuple[Any, ...], di
     return model.to(dtype), (request.samples(request.shape or shape, dtype),), {}
 
 
-def _from_factory(name: str, request: Request) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+def _from_factory(name: str, request: Request) -> Workload:
     """A factory takes no arguments, and returns a model, (model, args) or (model, args, kwargs)."""
     factory = _find_factory(name)
     with request.building():
@@ -128,16 +95,13 @@ def _from_factory(name: str, request: Request) -> tuple[Any, tuple[Any, ...], di
             f"{name} returned {type(made).__name__}. Return a model, (model, args) or (model, args, kwargs)."
         )
     if not example and hasattr(model, "config") and hasattr(model, "main_input_name"):
-        return model, (), hugging_face.example(model, request)
+        return examples.workload(name, model, request)
     if request.seq:
         raise UsageError(f"--seq does not apply to {name}. Use --input, or change the example that it returns.")
     if request.shape:
         params = list(model.parameters()) if isinstance(model, torch.nn.Module) else []
-        return (
-            model,
-            (request.samples(request.shape, request.dtype or (params[0].dtype if params else torch.float32)),),
-            {},
-        )
+        dtype = request.dtype or (params[0].dtype if params else torch.float32)
+        return Workload(name, model, (request.samples(request.shape, dtype),), {})
     if not example:
         raise UsageError(f"{name} gives no example input. Pass --input, or return (model, args) from it.")
     args, kwargs = (example[0] if type(example[0]) is tuple else (example[0],)), dict(example[1] if example[1:] else {})
@@ -150,7 +114,7 @@ def _from_factory(name: str, request: Request) -> tuple[Any, tuple[Any, ...], di
         return tensor.to(request.dtype) if request.dtype and tensor.is_floating_point() else tensor
 
     with request.building():
-        return model, *trees.fill(template, [adapt(tensor) for tensor in tensors])
+        return Workload(name, model, *trees.fill(template, [adapt(tensor) for tensor in tensors]))
 
 
 def _find_factory(name: str) -> Callable[[], Any]:

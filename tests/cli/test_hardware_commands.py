@@ -1,3 +1,4 @@
+import io
 import itertools
 import re
 
@@ -85,3 +86,12 @@ def test_calibrate_recovers_a_slower_machine_and_later_runs_use_it(monkeypatch):
 def test_calibrate_for_real():
     assert main(["calibrate", "--device", "cpu", "-o", "cpu.toml"]) == 0
     assert resolve_device("cpu.toml").hardware == resolve_device("cpu").hardware
+
+
+def test_a_table_prints_under_an_ascii_locale(monkeypatch):
+    out = io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr("sys.stdout", out)
+    monkeypatch.setenv("COLUMNS", "60")  # so that cells are cut short, with an ellipsis
+    assert main(["devices"]) == 0
+    out.flush()
+    assert b"h100" in out.buffer.getvalue()

@@ -1,0 +1,128 @@
+"""Finding a model's config, as a file, in a folder or on the Hub, and having transformers read it."""
+
+import contextlib
+import difflib
+import inspect
+import json
+import re
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+from fxcost.errors import FormatError, FxcostWarning, UsageError, unknown_name
+from fxcost.models.extras import require
+from fxcost.models.presets import preset
+from fxcost.records.files import read_text
+
+# An adapter comes first, as in `from_pretrained`. Of a diffusers pipeline, the denoiser is the part that trains.
+CONFIG_FILES = ("adapter_config.json", "config.json", "transformer/config.json", "unet/config.json")
+_COUNTS = re.compile(r"(num|n)_\w*(layers?|heads?|experts)|\w*coder_layers|depth|(hidden|intermediate|vocab)_size")
+_OF_ANY_MODEL = ("model_type", "quantization_config", "auto_map")
+
+
+def is_local(name: str) -> bool:
+    path = Path(name).expanduser()
+    return preset(name) is not None or path.is_file() or any((path / file).is_file() for file in CONFIG_FILES)
+
+
+def find(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return next((path / file for file in CONFIG_FILES if (path / file).is_file()), path / "config.json")
+    if path.name == "model_index.json" and path.is_file():
+        return find(str(path.parent))
+    return path if path.exists() or name.lower().endswith(".json") else _download(name)
+
+
+def _download(name: str) -> Path:
+    hub = require("transformers", f"The model {name}").utils
+    errors = []
+    for file in sorted(CONFIG_FILES, key=lambda each: each != "config.json"):
+        try:
+            return Path(hub.cached_file(name, file))
+        except (OSError, ValueError) as error:
+            errors.append(error)
+            if "does not appear to have a file" not in str(error):  # but no such model, or no connection
+                break
+    raise _unavailable(name, errors[0]) from errors[0]
+
+
+def _unavailable(name: str, error: Exception) -> UsageError:
+    return UsageError(
+        f"Cannot get the config of {name}: {str(error).splitlines()[0].rstrip('.')}. Check the name and the "
+        "connection, give a config.json, or pass --trust-remote-code if the model brings its own code."
+    )
+
+
+def fields_in(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path} is not JSON ({error}). Give a transformers config.json.") from error
+    return {key.strip(): value for key, value in fields.items()} if isinstance(fields, dict) else {}
+
+
+def with_own_code(name: str) -> Any:
+    try:
+        return require("transformers", f"The model {name}").AutoConfig.from_pretrained(name, trust_remote_code=True)
+    except (OSError, ValueError) as error:
+        raise _unavailable(name, error) from error
+
+
+def read(path: Path, warn: bool = True) -> Any:
+    """The case of the keys is mended first. `warn` is of keys that the model lacks, which may be typing errors."""
+    transformers, fields = require("transformers", f"The model {path}"), fields_in(path)
+    kinds = [value for key, value in fields.items() if key.lower() == "model_type"]
+    if not kinds:
+        raise FormatError(f"{path} has no model_type. Give the config of a transformers, diffusers or peft model.")
+    kind = str(kinds[0]).strip().lower()
+    if kind not in transformers.CONFIG_MAPPING:
+        remedy = "Upgrade transformers, or pass --trust-remote-code if the model brings its own code."
+        raise unknown_name("model_type", kinds[0], transformers.CONFIG_MAPPING.keys(), remedy)
+    cls = transformers.CONFIG_MAPPING[kind]
+    defaults: dict[str, Any] = {}
+    with contextlib.suppress(Exception):  # a config made of others has no defaults
+        defaults = vars(cls())
+    settings = (*defaults, *inspect.signature(cls).parameters, *cls.attribute_map, *_OF_ANY_MODEL)
+    known = {key.lower(): key for key in settings}
+    fields = {known.get(key.lower(), key.lower()): value for key, value in fields.items()}
+    for key in fields.keys() & {"dtype", "torch_dtype"}:
+        fields[key] = fields[key] and str(fields[key]).lower()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(fields | {"model_type": kind}))
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.name_or_path = ""
+    for key in fields if warn else ():
+        if key.lower() not in known and key in vars(config) and not key.startswith("_"):
+            nearest = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(key, known, 1, 0.8))
+            warnings.warn(f"{path}: {kind} has no setting {key!r}.{nearest}", FxcostWarning, stacklevel=2)
+    return config
+
+
+def text_part(config: Any) -> Any:
+    """The config of the language model, which is the decoder where there are two."""
+    try:
+        return config.get_text_config()
+    except ValueError:
+        return config.get_text_config(decoder=True)
+
+
+def check_sizes(config: Any, name: str) -> None:
+    """transformers builds these models without complaint: a negative number of layers gives none."""
+    for key, value in vars(config).items():
+        if key in config.sub_configs and hasattr(value, "sub_configs"):
+            check_sizes(value, f"{name} ({key})")
+        elif type(value) is int and value < 0 and _COUNTS.fullmatch(key) and value != _default(config, key):
+            raise UsageError(f"{name} has {key} = {value}. Give a number above zero.")
+    heads, groups = (vars(config).get(key) for key in ("num_attention_heads", "num_key_value_heads"))
+    if type(heads) is int and type(groups) is int and groups and heads % groups:
+        raise UsageError(
+            f"{name} has {heads} attention heads, which {groups} key-value heads cannot share. "
+            "Give a num_key_value_heads that divides num_attention_heads."
+        )
+
+
+def _default(config: Any, key: str) -> Any:
+    return getattr(inspect.signature(type(config)).parameters.get(key), "default", None)
