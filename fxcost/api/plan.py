@@ -152,7 +152,8 @@ class Plan(Result):
     ) -> "Pipeline":
         """This rank's part of the plan, ready to train. Call it on every rank, after `init_process_group`.
 
-        `weights` is a safetensors path, or a function that initialises a module; a meta model needs one.
+        `weights` is a safetensors path, a name on the Hugging Face Hub, a checkpoint, or a function that initialises a
+        module; a meta model needs one.
         `loss_fn` and `passes` are needed again only for a plan loaded from a file.
         With `local_batches`, each replica passes only its own samples, and the loss is still the whole batch's.
         """

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import keyword
+import numbers
 import sys
 import threading
 import traceback
@@ -19,7 +20,7 @@ from fxcost.capture.recorder import Recorder
 from fxcost.errors import FxcostError, TraceError, UsageError, unknown_name
 from fxcost.ir import collector, sources, trees
 from fxcost.ir.signatures import Backend, autocast_state
-from fxcost.ir.tape import Argument, Scope, Tape, Value
+from fxcost.ir.tape import METRICS, Argument, Scope, Tape, Value
 from fxcost.torch_compat import internals
 
 # Recording patches torch and lets forward write to the model before undoing that, so one runs at a time.
@@ -92,7 +93,7 @@ def record(
                 with internals.without_function_modes():
                     recorder.assign_buffers()
                 if loss_fn is not None:
-                    output = {"loss": loss_fn(output, inputs[-1]), "output": output}
+                    output = {**_loss_and_metrics(loss_fn(output, inputs[-1])), "output": output}
                 with internals.without_function_modes():
                     if tracking.is_tracking():
                         output = trees.rebuild(output, lambda _, leaf: tracking.plain(leaf))
@@ -221,6 +222,25 @@ def _argument(recorder: Recorder, name: str, given: Any, by_keyword: bool) -> Ar
     return Argument(name, template, tuple(values), by_keyword)
 
 
+def _loss_and_metrics(returned: Any) -> dict[str, Any]:
+    """Of a loss function. A metric that is a pair (sum, count) becomes their quotient."""
+    if not isinstance(returned, Mapping):
+        return {"loss": returned}
+    if "loss" not in returned:
+        raise UsageError(f'loss_fn returned a dict with the keys {list(returned)}. Name the loss "loss".')
+    metrics = {}
+    for name, item in returned.items():
+        if name != "loss":
+            parts = item if isinstance(item, tuple) and len(item) == 2 else (item,)
+            if not (isinstance(name, str) and all(isinstance(part, torch.Tensor | numbers.Real) for part in parts)):
+                raise UsageError(
+                    f"loss_fn returned a {type(item).__name__} as the metric {name!r}. "
+                    "Give each metric a name, and a tensor, a number or a pair (sum, count)."
+                )
+            metrics[name] = parts[0] / parts[1] if len(parts) == 2 else item
+    return {"loss": returned["loss"], METRICS: metrics} if metrics else {"loss": returned["loss"]}
+
+
 def _loss(recorder: Recorder, output: Any, required: bool) -> Value | None:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(loss, tuple | list) and loss:
@@ -228,7 +248,7 @@ def _loss(recorder: Recorder, output: Any, required: bool) -> Value | None:
     if isinstance(loss, torch.Tensor):
         return recorder.value_of(loss)
     if required:
-        raise UsageError(f"loss_fn returned {type(loss).__name__}. Return a tensor, or a pair (sum, count).")
+        raise UsageError(f"loss_fn returned {type(loss).__name__}. Return a tensor, a pair (sum, count), or a dict.")
     return None
 
 

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from fxcost.ir import graph_ops
+from fxcost.ir import graph_ops, trees
 from fxcost.ir.effects import Effect
 from fxcost.ir.quantised import Quantised
 from fxcost.ir.signatures import ArgumentBuilder, Backend, LiveNumber, Mode
 from fxcost.ir.specs import TensorSpec
 
 STATE_KINDS = ("param", "buffer")
+METRICS = "fxcost.metrics"  # the entry of a template for what a loss function returns beside the loss
 # Functions that take only a layout from their tensor argument.
 SHAPE_ONLY = {torch.zeros_like, torch.ones_like, torch.Tensor.new_zeros, torch.Tensor.new_ones}
 
@@ -199,6 +200,11 @@ class Tape:
     @property
     def inputs(self) -> list[Value]:
         return [value for argument in self.arguments for value in argument.values]
+
+    @property
+    def metrics(self) -> dict[str, Value | float]:
+        named = self.template.get(METRICS) if type(self.template) is dict else None
+        return trees.fill(named, self.outputs) if named else {}
 
 
 def ancestors(steps: Iterable[Step | None]) -> list[Step]:

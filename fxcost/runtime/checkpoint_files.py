@@ -43,7 +43,7 @@ class _Writer(dcp.FileSystemWriter):
 def write(folder: Path, entries: dict[str, torch.Tensor], device: torch.device) -> None:
     """Every rank calls it, with its own entries."""
     together(lambda: _refuse_foreign_files(folder), device)
-    _check_shared(folder, device)
+    check_shared(folder, device)
     checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:
@@ -73,7 +73,7 @@ def checked_pieces(
             listed = index.state_dict_metadata[name]
             if not isinstance(listed, dcp.TensorStorageMetadata):
                 raise ValueError("it is no tensor")
-            box = box or Box((0,) * len(listed.size), tuple(listed.size))
+            box = box or Box.around(listed.size)
             piece, filled = torch.empty(box.sizes, dtype=listed.properties.dtype, device="cpu"), 0
             for stored in (Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in listed.chunks):
                 if common := box.overlap(stored):
@@ -123,7 +123,7 @@ def _refuse_foreign_files(folder: Path) -> None:
         raise FormatError(f"{folder} holds {min(foreign)}, which fxcost did not write. Save to another folder.")
 
 
-def _check_shared(folder: Path, device: torch.device) -> None:
+def check_shared(folder: Path, device: torch.device) -> None:
     """Paths cannot tell whether the ranks name one folder, so all look for a file that the first leaves there."""
     leads, names = dist.get_rank() == 0, [f".fxcost-{uuid.uuid4().hex}.tmp"]
     dist.broadcast_object_list(names, 0)

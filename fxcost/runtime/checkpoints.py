@@ -1,11 +1,14 @@
 """Checkpoints through torch.distributed.checkpoint, under the model's own names and so for any plan.
 
 The model's tensors are at the top level, as in its state dict. Each parameter's optimizer state is
-under `fxcost.optimizer/NAME/`.
+under `fxcost.optimizer/NAME/`. The user's extra state is pickled under `fxcost.extra/RANK/WORLD_SIZE`: the first
+rank's, and that of each rank whose own differs.
 """
 
+import io
 import json
 import os
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,13 +18,14 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor
 
-from fxcost.errors import FormatError, UsageError
+from fxcost.errors import FormatError, FxcostWarning, UsageError
 from fxcost.records.files import PathLike
 from fxcost.runtime import checkpoint_files
 from fxcost.runtime.agreement import together
 from fxcost.runtime.pieces import Box
 
 _OPTIMIZER, _RANDOM, _SETTINGS = "fxcost.optimizer/", "fxcost.random", "settings.json"
+_EXTRA = "fxcost.extra/"
 Group = dict[str, Any]  # one of an optimizer's `param_groups`
 
 
@@ -45,8 +49,11 @@ class Contents(NamedTuple):
                 yield self.names[id(parameter)], parameter, group
 
 
-def save(path: PathLike, contents: Contents, random: bool, device: torch.device) -> None:
+def save(path: PathLike, contents: Contents, extra: object, random: bool, device: torch.device) -> None:
     optimizer: Any = contents.optimizer
+    pickled = together(lambda: _pickled(extra), device)
+    first = [pickled]
+    dist.broadcast_object_list(first, 0)
 
     def gather() -> tuple[Path, dict[str, torch.Tensor]]:
         entries = dict(contents.state)
@@ -64,40 +71,71 @@ def save(path: PathLike, contents: Contents, random: bool, device: torch.device)
             entries[f"{_OPTIMIZER}{name}/{_SETTINGS}"] = torch.tensor(list(text.encode()), dtype=torch.uint8)
         if random and optimizer is not None and dist.get_rank() == 0:
             entries[_RANDOM] = torch.get_rng_state()
-        return _folder(path), entries
+        if pickled and (dist.get_rank() == 0 or pickled != first[0]):
+            key = f"{_EXTRA}{dist.get_rank()}/{dist.get_world_size()}"
+            entries[key] = torch.frombuffer(bytearray(pickled), dtype=torch.uint8)
+        return folder_at(path), entries
 
     checkpoint_files.write(*together(gather, device), device)
 
 
-def load(path: PathLike, contents: Contents, device: torch.device) -> None:
-    """Every rank reads and checks all that it needs before any changes anything."""
+def load(path: PathLike, contents: Contents, device: torch.device) -> Any:
+    """Returns the extra state. Every rank reads and checks all that it needs before any changes anything."""
 
-    def check() -> tuple[dcp.Metadata, dict[str, torch.Tensor]]:
-        folder = _folder(path)
+    def check() -> tuple[dcp.Metadata, dict[str, torch.Tensor], Any]:
+        folder = folder_at(path)
         index = checkpoint_files.read_index(folder)
         _check_model(folder, index.state_dict_metadata, contents)
         boxes = {name: Box.of(tensor) for name, tensor in contents.state.items()}
         for _ in checkpoint_files.checked_pieces(folder, index, boxes):
             pass  # to keep them would take a second copy of the weights
-        return index, _optimizer_entries(folder, index, contents)
+        return index, _optimizer_entries(folder, index, contents), _extra(folder, index)
 
-    def files(found: tuple[dcp.Metadata, Any]) -> dict[str, Any]:
+    def files(found: tuple[dcp.Metadata, Any, Any]) -> dict[str, Any]:
         names = sorted({where.relative_path for where in found[0].storage_data.values()})
         return {"were given different checkpoints. Give all ranks the same folder.": names}
 
-    _, entries = together(check, device, files)
+    _, entries, extra = together(check, device, files)
     try:
-        dcp.load(dict(contents.state), storage_reader=dcp.FileSystemReader(_folder(path)))
+        dcp.load(dict(contents.state), storage_reader=dcp.FileSystemReader(folder_at(path)))
     except dcp.CheckpointException as error:
         raise FormatError(f"{path} is damaged: {checkpoint_files.cause_of(error)}. Load an earlier one.") from error
     if _RANDOM in entries:
         torch.set_rng_state(entries[_RANDOM])
     together(lambda: _resume(contents, _by_parameter(entries)), device)
+    return extra
 
 
-def _folder(path: PathLike) -> Path:
+def _pickled(extra: object) -> bytes | None:
+    if extra is None:
+        return None
+    data = io.BytesIO()
+    try:
+        torch.save(extra, data)
+    except Exception as error:
+        raise UsageError(f"extra cannot be pickled ({error}). Give plain state, such as a state_dict().") from error
+    return data.getvalue()
+
+
+def _extra(folder: Path, index: dcp.Metadata) -> Any:
+    keys = [key for key in index.state_dict_metadata if key.startswith(_EXTRA)]
+    own = f"{_EXTRA}{dist.get_rank()}/{dist.get_world_size()}"
+    key = own if own in keys else next((key for key in keys if key.startswith(f"{_EXTRA}0/")), None)
+    if len(keys) > 1 and not keys[0].endswith(f"/{dist.get_world_size()}"):
+        message = f"{folder} was saved by another number of ranks, whose extra states differed. All get the first's."
+        warnings.warn(message, FxcostWarning, stacklevel=6)
+    if key is None:
+        return None
+    ((_, stored),) = checkpoint_files.checked_pieces(folder, index, {key: None})
+    try:
+        return torch.load(io.BytesIO(stored.numpy().tobytes()), "cpu", weights_only=False)
+    except Exception as error:
+        raise FormatError(f"The extra state in {folder} cannot be rebuilt ({error}). Import what it holds.") from error
+
+
+def folder_at(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise UsageError(f"A checkpoint is a folder, and {path!r} is no path. Give one.")
+        raise UsageError(f"A folder is needed, and {path!r} is no path. Give one.")
     return Path(path).expanduser()
 
 
@@ -107,7 +145,7 @@ def _check_model(folder: Path, stored: Mapping[str, Any], contents: Contents) ->
         if getattr(stored.get(name), "size", None) != tensor.shape:
             raise FormatError(f"{folder} has no {name} of shape {tuple(tensor.shape)}. {remedy}")
     for name in stored:
-        if name not in contents.all_names and not name.startswith((_OPTIMIZER, _RANDOM)):
+        if name not in contents.all_names and not name.startswith((_OPTIMIZER, _RANDOM, _EXTRA)):
             raise FormatError(f"{folder} has {name}, which the model lacks. {remedy}")
 
 

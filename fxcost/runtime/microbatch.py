@@ -8,10 +8,12 @@ import torch
 import torch.distributed as dist
 
 from fxcost.errors import UsageError
+from fxcost.ir import trees
 from fxcost.ir.tape import Tape, Value
 from fxcost.planner.schedules import SPLIT_BACKWARD
 from fxcost.records.mesh import Coordinates
 from fxcost.runtime.local_batches import SharedValues
+from fxcost.runtime.metrics import Meters
 from fxcost.runtime.prelude import Guards, Prelude, Tensors, make_ready
 from fxcost.runtime.retracing import Retracer
 from fxcost.runtime.shards import Shards
@@ -59,10 +61,13 @@ class MicrobatchGraph:
         self._counts = [count for count in dict.fromkeys(counts) if count and count.early]
         self._counted = Prelude(tape, [value for count in self._counts for value in count.values], (), device)
 
-        results = [share.value, *(share.late.values if share.late else ())] if share else []
+        self.meters = Meters(separation.metrics, whole or tape, device)
+        results = [share.value, *(share.late.values if share.late else ()), *self.meters.reads] if share else []
         tape, self._extras = patched(tape, separation.patches, self.guards.steps, results)
         self.tape = retracer.with_own_rewrites(tape)
+        self.template = self.tape.template
         wanted = [each for each in (*self._extras, share and share.divisor) if isinstance(each, Value)]
+        wanted += self.meters.from_whole
         self._of_the_whole = self.shared = None
         if whole and wanted and separation.axis and process.local_batches:
             self.shared = SharedValues(whole, wanted, separation.axis, device)
@@ -145,12 +150,20 @@ class Microbatch(NamedTuple):
     weight: torch.Tensor | None  # of its loss
     parts: int
 
-    def loss_share(self, results: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-        """Its part of the whole batch's loss, and of the count that this is to be divided by after the step."""
-        (loss, *counted), share, weight = results, self.graph.share, self.weight
+    def loss_share(self, results: Sequence[torch.Tensor], layout: Meters) -> tuple[torch.Tensor, torch.Tensor]:
+        """Its part of the whole batch's loss, and a row to add up over the micro-batches.
+
+        That has the same part, its part of the count that the loss is divided by after the step, and its terms of the
+        totals of `layout`.
+        """
+        named, share, weight = trees.fill(self.graph.template, results), self.graph.share, self.weight
+        late = len(share.late.values) if share and share.late else 0
+        loss, counted, metered = named["loss"], named["counted"][:late], named["counted"][late:]
         assert share is not None and weight is not None
         count = share.late.of(*counted).detach().double().reshape(()) if share.late else weight.new_zeros(())
         if share.late and share.late is share.weight.by:
             weight = weight * count
         wide = loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
-        return weighted(wide, weight), count / self.parts
+        part = weighted(wide, weight)
+        row = [torch.stack([part.detach().double(), count / self.parts]), *self.graph.meters.terms(metered, layout)]
+        return part, torch.cat(row)

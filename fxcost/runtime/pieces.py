@@ -1,5 +1,6 @@
 """Which piece of a parameter this process holds, and the `DeviceMesh` that says so to torch."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,11 @@ class Box(NamedTuple):
                     offsets[placement.dim] += start
                     sizes[placement.dim] = min(chunk, whole - start)
         return cls(tuple(offsets), tuple(sizes))
+
+    @classmethod
+    def around(cls, shape: Sequence[int]) -> "Box":
+        """All of a tensor of this shape."""
+        return cls((0,) * len(shape), tuple(shape))
 
     def overlap(self, other: "Box") -> "Box | None":
         starts = tuple(map(max, self.offsets, other.offsets))

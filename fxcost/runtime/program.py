@@ -100,7 +100,8 @@ class Program:
         for count, number in (pair for each in counts.values() for pair in each.items()):
             means[count.name] += number
         means = {name: total / len(seen) for name, total in means.items()}
-        used = list(dict.fromkeys(graphs[at] for at in own))
+        first = graphs[seen[0]]  # every rank works out the metrics, also one that has no micro-batch
+        used = list(dict.fromkeys([first, *(graphs[at] for at in own)]))
         whole = {graph: graph.whole_values(self._tensors(inputs)) for graph in used}
         for graph in used if local else ():
             if graph.shared:
@@ -117,7 +118,8 @@ class Program:
             return bound
 
         stages = [graphs[at].stages for at in own]
-        return Work(list(dict.fromkeys(graphs.values())), stages, means, bind, self._timetable, self._turns)
+        seen_graphs = list(dict.fromkeys(graphs.values()))
+        return Work(seen_graphs, stages, means, bind, whole, self._timetable, self._turns)
 
     def _graph_for(self, inputs: Inputs, index: int, tensors: Tensors) -> MicrobatchGraph:
         for graph in self._graphs:
@@ -164,7 +166,8 @@ class Program:
 class Work:
     """One step of one rank. `graphs` are those of all the micro-batches that it has seen.
 
-    `stages` and `bind` are for this replica's own. `bind` reads `means`, the figures of the whole batch.
+    `stages` and `bind` are for this replica's own. `bind` reads `means`, the figures of the whole batch, and
+    completes `whole`, which has what each graph reads of that.
     """
 
     def __init__(
@@ -173,11 +176,12 @@ class Work:
         stages: Sequence[Sequence[StageGraph]],
         means: dict[Hashable, torch.Tensor],
         bind: Callable[[], list[Microbatch]],
+        whole: Mapping[MicrobatchGraph, Mapping[Value, torch.Tensor]],
         timetable: Timetable | None,
         turns: int,
     ) -> None:
         self._first, self._stages, self._bind, self._timetable = graphs[0], stages, bind, timetable
-        self.means = means
+        self.means, self._whole, self.meters = means, whole, graphs[0].meters
         self.turns = turns
         self.overlaps = collections.defaultdict[int, list[Sequence[int]]](list)
         for stage in dict.fromkeys(stage for stages in self._stages for stage in stages):
@@ -192,7 +196,7 @@ class Work:
         self.looked_up = set[int]().union(*(graph.looked_up for graph in graphs))
         self.changed = set[int]().union(*(graph.changed for graph in graphs))
         self.boundaries = [graph.boundaries for graph in graphs]
-        self.template = graphs[0].tape.template
+        self.template = graphs[0].template
 
     def pool(self, tensors: Sequence[int], replicas: Peers, device: torch.device) -> None:
         """With local batches, take in what the other replicas have seen. `tensors` are the ids of the model's."""
@@ -207,15 +211,15 @@ class Work:
             self.means[name] = total.view(own.shape) / len(replicas.ranks)
 
     def run(self, around: Mapping[int, Around]) -> list[Any]:
-        """On the last stage's rank, for each micro-batch: its share of the loss and its count, or else its output."""
+        """On the last stage's rank, for each micro-batch: its row from `loss_share`, or else its output."""
         found: list[Any] = []
 
         def finish(microbatch: Microbatch, outputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
             if self.loss_dtype is None:
-                found.append(trees.fill(microbatch.graph.tape.template, outputs))
+                found.append(trees.fill(microbatch.graph.template, outputs))
                 return ()
-            share, count = microbatch.loss_share(outputs)
-            found.append(torch.stack([share.detach().double(), count]))
+            share, row = microbatch.loss_share(outputs, self.meters)
+            found.append(row)
             return (share,)
 
         tasks = collections.defaultdict(list)
@@ -227,6 +231,10 @@ class Work:
                 tasks[index] += [Task(None, (), (), Deferral())] * (self.turns - len(self._stages))
             self._timetable.run(tasks, around)
         return found
+
+    def metrics(self, sums: torch.Tensor) -> dict[str, torch.Tensor]:
+        """After `run`, from the sums of all micro-batches' terms."""
+        return self.meters.metrics(sums, self._whole[self._first])
 
     def merged(self, outputs: Sequence[Any]) -> Any:
         """The micro-batches' outputs as the batch's, each tensor joined along its own batch axis."""

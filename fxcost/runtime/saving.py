@@ -43,7 +43,7 @@ class SavingHook:
         self._versions |= {name: leaves.version(self._others[name]) for name in stale if name in self._others}
         if taken := [name for name in stale if name not in self._others]:
             message = f"{taken[0]} was trained on another rank, and starts from its old values. Load a checkpoint."
-            warnings.warn(message, FxcostWarning, stacklevel=4)
+            warnings.warn(message, FxcostWarning, stacklevel=5)
 
     def _stale(self) -> list[str]:
         return [name for name, version in self._versions.items() if leaves.version(self._others[name]) == version]
@@ -58,7 +58,8 @@ class SavingHook:
         if stale := self._stale():
             warnings.warn(
                 f"This is not the trained model: {len(stale)} of its tensors, such as {stale[0]}, are trained on other "
-                "ranks and have their old values here. Save with pipe.save_checkpoint, on every rank.",
+                "ranks and have their old values here. Save with pipe.save_weights or "
+                "pipe.save_checkpoint, on every rank.",
                 FxcostWarning,
                 stacklevel=3,
             )

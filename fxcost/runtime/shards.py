@@ -24,7 +24,8 @@ from fxcost.runtime.agreement import together
 from fxcost.runtime.early_sums import Gradient
 from fxcost.runtime.state import Held, Peers, added, can_shard, copy_from_leader, group_along
 from fxcost.runtime.units import Share, Units
-from fxcost.runtime.weights import materialise, refuse_blanks
+from fxcost.runtime.weight_files import Stored
+from fxcost.runtime.weights import Weights, materialise, refuse_blanks
 from fxcost.torch_compat import fsdp, leaves
 
 _NARROW = (torch.float16, torch.bfloat16)
@@ -119,18 +120,21 @@ class Shards:
         self._numbers = {name: each.number for each in weights for name in each.names}
         self._sharded = {name: number for name, number in self._numbers.items() if number in shards}
         blanks = {id(tensor): _blank(tensor) if self._module else tensor for tensor in state.values()}
-        self._blanks = {name: blanks[id(tensor)] for name, tensor in state.items()}
-        self._stand_ins = {name: self._blanks[name] for name in self._numbers}
+        self.blanks = {name: blanks[id(tensor)] for name, tensor in state.items()}
+        self._stand_ins = {name: self.blanks[name] for name in self._numbers}
         self._own = {name: self._parameters[number] for name, number in self._numbers.items()}
         self.held = [each._replace(tensor=self._parameters.get(each.number, each.tensor)) for each in held]
-        others = {name: self._blanks[name] for name, t in state.items() if isinstance(t, torch.nn.Parameter)}
+        others = {name: self.blanks[name] for name, t in state.items() if isinstance(t, torch.nn.Parameter)}
         self.state = {**state, **others, **self._own}
         self._tables = {name: self._table_of(name) for name in state} if self._module else {}
 
-    def fill(self, state: Mapping[str, torch.Tensor], held: Sequence[Held], weights: Any, seed: int) -> None:
-        """From the model's own `state`, of which this process has `held`. One block at a time is whole."""
-        if weights is None:
-            self._fill_from_the_model(held, seed)
+    def fill(self, state: Mapping[str, torch.Tensor], held: Sequence[Held], weights: Weights, seed: int) -> None:
+        """From the model's own `state`, of which this process has `held`.
+
+        Of files it reads only its pieces. Under a function, one block at a time is whole.
+        """
+        if not callable(weights):
+            self._fill_pieces(held, weights, seed)
         else:
             blocks: dict[int | None, list[Held]] = {}
             for each in held:
@@ -140,7 +144,7 @@ class Shards:
                 for block in blocks.values():
                     self._fill_block(block, weights, seed)
 
-            self._install(self._blanks)
+            self._install(self.blanks)
             try:
                 together(fill_blocks, self._device)
             finally:
@@ -273,16 +277,20 @@ class Shards:
             parameter.register_post_accumulate_grad_hook(after)
         return parameter
 
-    def _fill_from_the_model(self, held: Sequence[Held], seed: int) -> None:
-        """Every piece is cut from the values of the rank's first process."""
-        weights = [each for each in held if each.number in self._parameters]
+    def _fill_pieces(self, held: Sequence[Held], sources: Mapping[str, Stored] | None, seed: int) -> None:
+        """A piece that has no source is cut from the values of the rank's first process."""
+        parameters = [each for each in held if each.number in self._parameters]
         buffers = [each for each in held if each.number not in self._parameters]
+        weights = [each for each in parameters if each.names[0] not in (sources or ())]
 
-        def check() -> None:
+        def read() -> None:
             refuse_blanks([each for each in weights if each.tensor.is_meta], "is on the meta device")
-            materialise(self._module, buffers, None, self._device, seed)
+            materialise(self._module, buffers, sources, self._device, seed)
+            for each in parameters:
+                if sources and (source := sources.get(each.names[0])):
+                    self._weights[each.number].piece.copy_(source.read(pieces.Box.of(self._parameters[each.number])))
 
-        together(check, self._device)
+        together(read, self._device)
         mesh = self._plan.mesh
         alike = mesh.group(mesh.coordinates(dist.get_rank()), *pieces.PARAMETER_AXES)
         for each in weights:
@@ -290,7 +298,7 @@ class Shards:
             copy_from_leader([each._replace(tensor=whole, holders=Peers(alike, self._alike))])
             self._keep_piece(each.number, whole)
 
-    def _fill_block(self, block: Sequence[Held], weights: Any, seed: int) -> None:
+    def _fill_block(self, block: Sequence[Held], weights: Weights, seed: int) -> None:
         whole = [
             each._replace(tensor=torch.nn.Parameter(each.tensor.detach().clone(), requires_grad=False))
             if each.number in self._parameters
@@ -299,7 +307,7 @@ class Shards:
         ]
         self._install({name: each.tensor for each in whole for name in each.names})
         materialise(self._module, whole, weights, self._device, seed)
-        self._install({name: self._blanks[name] for each in whole for name in each.names})
+        self._install({name: self.blanks[name] for each in whole for name in each.names})
         for each in (each for each in whole if each.number in self._parameters):
             self._keep_piece(each.number, each.tensor.detach())
 

@@ -1,43 +1,34 @@
 """Giving data to the tensors that one rank holds. Each keeps its identity, so ties stay tied."""
 
-import contextlib
-import json
-import os
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fxcost.capture.meta_mode import buffer_data, constant_data
-from fxcost.errors import FormatError, UsageError
-from fxcost.records.files import read_text
+from fxcost.errors import UsageError
 from fxcost.runtime.state import Held
+from fxcost.runtime.weight_files import Stored
+
+Weights = Mapping[str, Stored] | Callable[[torch.nn.Module], object] | None  # by name, or an initialiser of modules
 
 
-def materialise(model: Any, held: Sequence[Held], weights: Any, device: torch.device, seed: int) -> None:
-    """`weights` is None, a safetensors file, index or folder, or a function that initialises a module."""
-    if not (weights is None or callable(weights) or isinstance(weights, str | os.PathLike)):
-        raise UsageError(f"weights must be a safetensors path or a function of a module, not {weights!r}.")
+def materialise(model: Any, held: Sequence[Held], weights: Weights, device: torch.device, seed: int) -> None:
     module = model if isinstance(model, torch.nn.Module) else torch.nn.Module()
-    blank = [each for each in held if each.tensor.is_meta]
+    sources = weights if isinstance(weights, Mapping) else {}
+    blank = [each for each in held if each.tensor.is_meta and each.names[0] not in sources]
     constants = {id(each.tensor): _constant(module, each) for each in blank}
-    if weights is None:
-        refuse_blanks([each for each in blank if constants[id(each.tensor)] is None], "is on the meta device")
-    with contextlib.ExitStack() as stack:
-        readers = {} if weights is None or callable(weights) else _readers(module, held, Path(weights), stack)
-        if readers:
-            unknown = [each for each in blank if id(each.tensor) not in readers and constants[id(each.tensor)] is None]
-            refuse_blanks(unknown, f"is neither in {weights} nor a constant")
-        for each in held:
-            tensor = each.tensor
-            data = readers[id(tensor)]() if id(tensor) in readers else constants.get(id(tensor))
-            if tensor.is_meta:
-                fill(tensor, device, data)
-            else:
-                tensor.data = tensor.data.to(device)
-                if data is not None:
-                    tensor.detach().copy_(data)
+    if not callable(weights):
+        problem = "is on the meta device" if weights is None else "is neither in the weights nor a constant"
+        refuse_blanks([each for each in blank if constants[id(each.tensor)] is None], problem)
+    for tensor, names, *_ in held:
+        data = sources[names[0]].whole() if names[0] in sources else constants.get(id(tensor))
+        if tensor.is_meta:
+            fill(tensor, device, data)
+        else:
+            tensor.data = tensor.data.to(device)
+            if data is not None:
+                tensor.detach().copy_(data)
     if callable(weights):
         _initialise(module, weights, device, seed)
         unset = [each for each in blank if each.tensor.is_floating_point() and each.tensor.isnan().any()]
@@ -94,53 +85,11 @@ def _initialise(model: torch.nn.Module, initialise: Callable[..., Any], device: 
                 now[name] = tensor
 
 
+def draw_seed() -> int:
+    return int(torch.randint(2**31, (), device="cpu"))
+
+
 def seed_generators(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
-
-
-def _readers(
-    model: torch.nn.Module, held: Sequence[Held], path: Path, stack: contextlib.ExitStack
-) -> dict[int, Callable[[], torch.Tensor]]:
-    """By a tensor's id, how to read it. All is checked before anything is read."""
-    from safetensors import SafetensorError, safe_open
-
-    files: dict[str, Any] = {}
-    for file in _files(path.expanduser()):
-        try:
-            opened = stack.enter_context(safe_open(file, "pt"))
-        except (OSError, SafetensorError) as error:
-            raise FormatError(f"Cannot read {file} as safetensors: {error}. Check the path.") from error
-        files |= dict.fromkeys(opened.keys(), opened)
-    saved = model.state_dict().keys()
-    prefix = (
-        f"{getattr(model, 'base_model_prefix', '')}."  # Hugging Face saves some models without their head's wrapper
-    )
-    readers = {}
-    for tensor, names, *_ in held:
-        key = next((key for key in (*names, *(name.removeprefix(prefix) for name in names)) if key in files), None)
-        if key is None:
-            if isinstance(tensor, torch.nn.Parameter) or names[0] in saved:
-                raise FormatError(f"{path} has no tensor named {names[0]}. Give the weights of this model.")
-            continue
-        if (shape := tuple(files[key].get_slice(key).get_shape())) != tensor.shape:
-            raise FormatError(
-                f"{key} is {shape} in {path} and {tuple(tensor.shape)} in the model. Give its own weights."
-            )
-        readers[id(tensor)] = lambda key=key: files[key].get_tensor(key)
-    return readers  # type: ignore[return-value]
-
-
-def _files(path: Path) -> list[Path]:
-    if path.is_dir():
-        found = sorted(path.glob("*.safetensors.index.json"))[:1] or sorted(path.glob("*.safetensors"))
-        if not found:
-            raise FormatError(f"{path} holds no .safetensors file. Give the folder that does.")
-        return [file for each in found for file in _files(each)]
-    if path.suffix != ".json":
-        return [path]
-    try:
-        return [path.parent / name for name in sorted(set(json.loads(read_text(path))["weight_map"].values()))]
-    except (KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
-        raise FormatError(f"{path} is not a safetensors index. Give the index, or the folder of the files.") from error

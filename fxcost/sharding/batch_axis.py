@@ -6,19 +6,20 @@ and its results get the placements that their shapes suggest, so that the rest o
 """
 
 import dataclasses
-from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from fxcost.ir.effects import NeedsValues
 from fxcost.ir.tape import Step, Tape, Value
 from fxcost.sharding import twins
 from fxcost.sharding.axes import name_of
 from fxcost.sharding.indexing import CHOSEN_HERE
+from fxcost.sharding.loop_sums import LoopSums, adds, collect
 from fxcost.sharding.placements import (
     ANY,
+    MINE,
+    OTHERS,
     SAME,
     Averaged,
     Cut,
@@ -34,9 +35,6 @@ from fxcost.sharding.placements import (
 from fxcost.sharding.steps import LABELS, chooser, classification, follow_step, row_numbers
 from fxcost.sharding.value_facts import ValueFacts
 from fxcost.sharding.weights import Count, Patch, Weight, labels_count
-from fxcost.torch_compat import internals
-
-_MINE, _OTHERS = Owned(True), Owned(False)
 
 
 class Finding(NamedTuple):
@@ -50,7 +48,7 @@ class BatchAxis:
 
     def __init__(self, whole: Tape, part: Tape, cut: Cut, axes: Mapping[Value, int] | None = None) -> None:
         self.whole, self.facts, self.parts = whole, ValueFacts(whole), cut.parts
-        self._part, self.blind = part, whole is part
+        self.blind = whole is part
         self._cut = Cut(1) if self.blind else cut
         self._pairing = twins.pair_steps(whole, part, self._cut)
         self.twin: dict[Value, Value] = dict(zip(whole.inputs, part.inputs, strict=True))
@@ -64,8 +62,8 @@ class BatchAxis:
         self.findings: dict[Step, Finding] = {}
         self.patches: dict[Step, tuple[Step, Patch]] = {}  # by the whole batch's step: its twin, and the change
         self.is_for_one_part = False  # what was shown holds for this part alone, as with a loop over samples
-        self._unproven: set[Value] = set()  # results of findings, which need none of their own
-        self._terms: dict[Value, list[Value]] = {}  # of a running sum over samples: the twins of this part's terms
+        self.unproven: set[Value] = set()  # results of findings, which need none of their own
+        self.sums = LoopSums(whole, part)
         self._reductions: dict[Value, Step] = {}  # where each averaged value lost the axis
         self._row_weights: dict[Hashable, Weight] = {}  # of a mean over the rows that have this source
         self._comparisons: dict[Hashable, twins.Comparison] = {}
@@ -76,7 +74,7 @@ class BatchAxis:
             inputs = [self.placed.get(value, SAME) for value in step.inputs]
             twin = self._pairing.twins.get(step)
             owned = any(isinstance(each, Owned) for each in inputs)
-            if (owned or any(value in self._terms for value in step.inputs)) and self._add_up(step, twin):
+            if (owned or any(value in self.sums for value in step.inputs)) and self._add_up(step, twin):
                 continue
             if step in self._pairing.looped and twin is None:
                 self._follow_anothers_turn(step, inputs)
@@ -87,16 +85,15 @@ class BatchAxis:
 
     def resolve(self, value: Value, twin: Value) -> bool:
         """Whether `twin` is the value's twin. One that has none yet, after a finding or a loop, takes this one."""
-        if value in self._terms:
-            terms = self._terms[value]
-            matches = Counter(_summands(twin, terms, self._part)) == Counter(terms)
+        if value in self.sums:
+            matches = self.sums.matches(value, twin)
             self.twin[value] = twin
             if matches and self.facts.follows_from_inputs(value):
                 self._take_from_whole(value)
             return matches
         if value not in self.twin and value.producer:
             self.twin[value], self.placed[value] = twin, _by_shape(value, twin, self._cut)
-            return value in self._unproven
+            return value in self.unproven
         return twins.same_value(self.twin.get(value, value), twin)
 
     def _follow_pair(self, step: Step, twin: Step | None, needed: set[Value]) -> None:
@@ -111,13 +108,13 @@ class BatchAxis:
         inputs = tuple(self.placed.get(value, SAME) for value in step.inputs)
         numbered = twins.numbered_rows(step.effect, twin.effect, self._cut) if twin else 0
         results, shifts = follow_step(step.effect, inputs, self._cut, numbered)
-        if shifts or _OTHERS in results:
+        if shifts or OTHERS in results:
             if step not in self._pairing.looped and len(results) == 1:
                 return self._give_up(step, Reason.ALONG, outputs)
             self.is_for_one_part = True
-        if step not in self._pairing.looped and _OTHERS in results and results.count(_MINE) == len(outputs):
+        if step not in self._pairing.looped and OTHERS in results and results.count(MINE) == len(outputs):
             own = iter(outputs)
-            outputs = [next(own) if each == _MINE else None for each in results]
+            outputs = [next(own) if each == MINE else None for each in results]
         if len(outputs) != len(results):
             return self._give_up(step, Reason.ALONG, None)
 
@@ -160,12 +157,12 @@ class BatchAxis:
             return result
         if not comparison.possible or (comparison.scale != 1 and not isinstance(result, Averaged)):
             return Mixed(Reason.DIFFERS)
-        if result == _OTHERS or value.requires_grad != twin.requires_grad or value.spec.dtype != twin.spec.dtype:
+        if result == OTHERS or value.requires_grad != twin.requires_grad or value.spec.dtype != twin.spec.dtype:
             return Mixed(Reason.DIFFERS)
         guess = _by_shape(value, twin, self._cut)
         if isinstance(result, Same | Filled):
             if guess == SAME:
-                return _MINE if step in self._pairing.looped else self._same_or_blind(step, value, result)
+                return MINE if step in self._pairing.looped else self._same_or_blind(step, value, result)
             return _repeating(step, result, guess.dim) if isinstance(guess, Split) else Mixed(Reason.POSITION)
         if isinstance(result, Split):
             others = [size for dim, size in enumerate(value.spec.shape) if dim != result.dim]
@@ -189,8 +186,8 @@ class BatchAxis:
             result = dataclasses.replace(result, rows=result.rows._replace(source=self._name_rows(step)))
         self.placed[value] = result
         if not isinstance(result, Averaged):
-            if result == SAME and any(each in self._unproven for each in step.inputs):
-                self._unproven.add(value)
+            if result == SAME and any(each in self.unproven for each in step.inputs):
+                self.unproven.add(value)
         elif self.facts.follows_from_inputs(value) and not self.blind:
             self._take_from_whole(value)
             if result.rows is None:
@@ -252,16 +249,16 @@ class BatchAxis:
 
     def _guess(self, value: Value, twin: Value | None) -> None:
         """What follows from the inputs alone need not be proved: each part can be handed the whole batch's."""
-        self._unproven.add(value)
+        self.unproven.add(value)
         self.placed[value] = _by_shape(value, twin, self._cut) if twin else Mixed(Reason.DIFFERS)
         if twin:
             self.twin[value] = twin
             alike = self.placed[value] == SAME and value.spec.dtype == twin.spec.dtype and not value.dynamic
             if alike and not self.blind and self.facts.follows_from_inputs(value):
                 self._take_from_whole(value)
-                self._unproven.remove(value)
+                self.unproven.remove(value)
             elif isinstance(self.placed[value], Split):
-                self._unproven.remove(value)
+                self.unproven.remove(value)
 
     def _give_up(self, step: Step, reason: Reason, outputs: Sequence[Value | None] | None) -> None:
         paired = outputs if outputs and len(outputs) == len(step.outputs) else [None] * len(step.outputs)
@@ -278,16 +275,14 @@ class BatchAxis:
         else:
             self.findings[step] = Finding(step, Reason.FOLLOWS if follows_another else reason)
 
-    # Loops over the samples. Each turn's values belong to one part, until a sum or a stack brings them together.
-
     def _follow_anothers_turn(self, step: Step, inputs: list[Placement]) -> None:
         self.is_for_one_part = True
         results = follow_step(step.effect, tuple(inputs), self._cut).results
-        if any(value in self._terms for value in step.inputs) or _MINE in results:
+        if any(value in self.sums for value in step.inputs) or MINE in results:
             return self._give_up(step, Reason.DIFFERS, None)
         for value, result, kept in zip(step.outputs, results, step.effect.results, strict=True):
-            self.placed[value] = result if isinstance(result, Split) else _OTHERS
-            if isinstance(result, Mixed | Averaged) and _MINE not in inputs and Split not in map(type, inputs):
+            self.placed[value] = result if isinstance(result, Split) else OTHERS
+            if isinstance(result, Mixed | Averaged) and MINE not in inputs and Split not in map(type, inputs):
                 continue
             if isinstance(result, Mixed | Averaged):
                 return self._give_up(step, Reason.ALONG, None)
@@ -295,45 +290,30 @@ class BatchAxis:
                 self.twin[value] = self.twin[step.inputs[kept.block]]  # it wrote to rows that this part lacks
 
     def _add_up(self, step: Step, twin: Step | None) -> bool:
-        """A running sum over samples. This part's terms are kept, to be compared with its own sum's at the end."""
-        if not _adds(step):
+        """Whether the step is one of a running sum over samples."""
+        if not adds(step):
             return False
-        operands = step.arguments()[0]
         if step in self._pairing.looped and twin and len(twin.inputs) == len(step.inputs):
-            own = all(self.placed.get(value) != _OTHERS and value not in self._terms for value in step.inputs)
+            own = all(self.placed.get(value) != OTHERS and value not in self.sums for value in step.inputs)
             if own and all(map(self.resolve, step.inputs, twin.inputs)):
                 return False
-        terms: list[Value] = []
-        for each in operands:
-            placed = self.placed.get(each) if isinstance(each, Value) else None
-            if placed == _MINE or (placed and each in self._terms):
-                terms += self._terms.get(each) or [self.twin[each]]
-            elif placed != _OTHERS and not _is_zero(each, self.whole):
-                return False
+        if not self.sums.add_up(step, self.placed, self.twin):
+            return False
         total = step.outputs[0]
-        self.placed[total] = Averaged() if terms else _OTHERS
-        if terms:
-            self._terms[total], self.weights[total], self._reductions[total] = terms, Weight(self.parts), step
+        self.placed[total] = Averaged() if total in self.sums else OTHERS
+        if total in self.sums:
+            self.weights[total], self._reductions[total] = Weight(self.parts), step
         return True
 
     def _collect(self, step: Step, twin: Step | None) -> None:
-        """`stack` or `cat` of what the turns gave."""
-        joins = (
-            twin and [name_of(call) for call in step.effect.calls] in (["stack"], ["cat"]) and len(step.outputs) == 1
-        )
-        if twin is None or not joins:
-            return self._give_up(step, Reason.ALONG, twin.outputs if twin else None)
-        items, theirs = (next(iter(each.arguments()[0] or each.arguments()[1].values())) for each in (step, twin))
-        mine = [at for at, item in enumerate(items) if self.placed.get(item) == _MINE]
-        all_owned = all(isinstance(self.placed.get(item), Owned) for item in items)
-        if not (all_owned and len(mine) == len(theirs) and all(map(self.resolve, (items[at] for at in mine), theirs))):
-            return self._give_up(step, Reason.DIFFERS, twin.outputs)
-        value, own = step.outputs[0], twin.outputs[0]
-        dim = step.effect.calls[0].arg("dim") % len(value.spec.shape)
-        in_turn = mine == list(range(self._cut.part * len(mine), (self._cut.part + 1) * len(mine)))
-        even = in_turn and len(items) == len(mine) * self.parts and len({item.spec.shape for item in items}) == 1
+        if twin is None:
+            return self._give_up(step, Reason.ALONG, None)
+        found = collect(step, twin, self.placed, self.resolve, self._cut)
+        if isinstance(found, Reason):
+            return self._give_up(step, found, twin.outputs)
+        value, own, dim = step.outputs[0], twin.outputs[0], found.dim
         self._row_weights[step] = Weight(self.parts * own.spec.shape[dim] / max(value.spec.shape[dim], 1))
-        self.twin[value], self.placed[value] = own, Split(dim, rows=None if even else Rows(step))
+        self.twin[value], self.placed[value] = own, Split(dim, rows=None if found.even else Rows(step))
 
 
 def _by_shape(value: Value, twin: Value, cut: Cut) -> Placement:
@@ -361,41 +341,7 @@ def _repeating(step: Step, result: Same | Filled, dim: int) -> Placement:
     return Mixed(Reason.POSITION)
 
 
-def _adds(step: Step) -> bool:
-    calls = step.effect.calls
-    plain = len(calls) == 1 and name_of(calls[0]) == "add" and calls[0].arg("alpha") == 1
-    return plain and len(step.arguments()[0]) == 2
-
-
 def _sums(step: Step) -> bool:
     """Whether its reduction is a sum, which one trace alone shows by its calls."""
     calls = step.effect.calls
     return any(name_of(call) == "sum" or call.arg("reduction") == 2 for call in calls) and name_of(calls[-1]) != "div"
-
-
-def _is_zero(item: object, tape: Tape) -> bool:
-    if not isinstance(item, Value):
-        return item == 0
-    if item.varies or item.requires_grad:
-        return False
-    try:
-        with internals.clean_slate():
-            return not tape.evaluator.data(item).any()
-    except NeedsValues:
-        return False
-    finally:
-        tape.evaluator.forget()
-
-
-def _summands(total: Value, terms: Sequence[Value], tape: Tape) -> list[object]:
-    """What `total` adds up, taken apart as far as `terms`, without the zeros."""
-    found: list[object] = []
-    pending: list[object] = [total]
-    known = set(terms)
-    while pending:
-        item = pending.pop()
-        if isinstance(item, Value) and item not in known and item.producer and _adds(item.producer):
-            pending += item.producer.arguments()[0]
-        elif item in known or not _is_zero(item, tape):
-            found.append(item)
-    return found

@@ -33,7 +33,9 @@ def patched(tape: Tape, patches: Mapping[Step, Patch], dropped: Collection[Step]
             extras[source] = Value(spec, False, Storage(spec.span, "input"), 0, device, True, object(), tensor=example)
         return extras[source]
 
-    steps = []
+    steps: list[Step] = []
+    overwritten = {value for value in outputs if value.writes_seen < len(value.storage.written)}  # as by `loss += term`
+    copies: dict[Value, Value] = {}
     for step in (step for step in tape.steps if step not in dropped):
         if patch := patches.get(step):
             draft, inputs = Draft(step, autocast=False), list(step.inputs)
@@ -50,6 +52,10 @@ def patched(tape: Tape, patches: Mapping[Step, Patch], dropped: Collection[Step]
             step.inputs = tuple(inputs)
             steps += draft.steps
         steps.append(step)
+        for value in (each for each in step.outputs if each in overwritten):
+            draft = Draft(step, autocast=False)
+            copies[value] = draft.call(torch.clone, value)
+            steps += draft.steps
     for index, step in enumerate(steps):
         step.index = index
         for value in step.outputs:
@@ -59,7 +65,7 @@ def patched(tape: Tape, patches: Mapping[Step, Patch], dropped: Collection[Step]
         [*tape.arguments, Argument("of_the_batch", slots, tuple(extras.values()), True)] if extras else tape.arguments
     )
     changed = dataclasses.replace(tape, steps=steps, arguments=arguments)
-    if outputs:
+    if outputs := [copies.get(value, value) for value in outputs]:
         changed.template = {"loss": trees.Slot(0), "counted": tuple(map(trees.Slot, range(1, len(outputs))))}
         changed.outputs, changed.loss = list(outputs), outputs[0]
     return Patched(changed, list(extras))

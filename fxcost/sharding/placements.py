@@ -92,6 +92,7 @@ class Mixed:
 
 Placement = Split | Same | Filled | Averaged | Owned | Groups | Mixed
 SAME, FILLED = Same(), Filled()
+MINE, OTHERS = Owned(True), Owned(False)
 
 
 class Cut(NamedTuple):

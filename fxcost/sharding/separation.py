@@ -9,6 +9,7 @@ from fxcost.ir import trees
 from fxcost.ir.tape import Step, Tape, Value, ancestors
 from fxcost.sharding.axes import name_of
 from fxcost.sharding.batch_axis import BatchAxis, Finding
+from fxcost.sharding.metrics import Metric, metrics_of
 from fxcost.sharding.placements import SAME, Averaged, Cut, Placement, Reason, Split
 from fxcost.sharding.weights import Count, Patch, Weight
 
@@ -31,6 +32,7 @@ class Separation(NamedTuple):
     findings: list[Finding]  # among the whole batch's steps
     outputs: list[Placement]  # of the tape's
     axis: BatchAxis | None = None
+    metrics: Sequence[Metric] = ()
 
 
 class Loss(NamedTuple):
@@ -48,15 +50,16 @@ def separate(whole: Tape, part: Tape, cut: Cut, axes: Mapping[Value, int] | None
     """`whole` is `part` itself where there is one micro-batch, or, with `axes`, where the model takes no other size."""
     loss, own = _loss(whole), _loss(part)
     if cut.parts == 1:
-        return Separation(own and _share_of_all(own), {}, [], [SAME] * len(part.outputs))
+        return Separation(own and _share_of_all(own), {}, [], [SAME] * len(part.outputs), None, metrics_of(part, None))
     axis = BatchAxis(whole, part, cut, axes)
     if loss and own:
         pairs = [(ours, theirs) for ours, theirs in zip(loss, own, strict=True) if isinstance(ours, Value)]
     else:
         pairs = list(zip(whole.outputs, part.outputs, strict=False))
     roots = [value for value, _ in pairs]
-    steps = ancestors(value.producer for value in roots)
-    axis.follow(steps, {*roots, *(value for step in steps for value in step.inputs)})
+    wanted = [*roots, *(each for each in whole.metrics.values() if isinstance(each, Value))]
+    steps = ancestors(value.producer for value in wanted)
+    axis.follow(steps, {*wanted, *(value for step in steps for value in step.inputs)})
     for value, twin in pairs:
         matches = isinstance(twin, Value) and axis.resolve(value, twin)
         if value.producer and not (matches and _is_complete(axis.placed.get(value, SAME), bool(loss))):
@@ -66,7 +69,13 @@ def separate(whole: Tape, part: Tape, cut: Cut, axes: Mapping[Value, int] | None
         loss, own = _as_pair(axis, loss, own)
         share, roots = _share(axis, loss, own), [each for each in loss if isinstance(each, Value)]
     patches, findings = _behind(axis, roots)
-    return Separation(share, patches, findings, [axis.placed.get(value, SAME) for value in whole.outputs], axis)
+    metrics = metrics_of(part, axis)
+    for metric in (each for each in metrics if not each.doubt):
+        needed, doubts = _behind(axis, [total.value for total in metric.totals])
+        patches |= needed
+        metric.doubt = next((each for each in doubts if each not in findings), None)
+    outputs = [axis.placed.get(value, SAME) for value in whole.outputs]
+    return Separation(share, patches, findings, outputs, axis, metrics)
 
 
 def _is_complete(placement: Placement, is_loss: bool) -> bool:

@@ -47,6 +47,7 @@ def warnings_of(separation: Separation, part: Tape, size: int) -> list[str]:
         messages += [_message(each) for each in sorted(by_line.values(), key=lambda each: each.step.index)][
             :_MOST_SHOWN
         ]
+        messages += [_metric_message(each.name, each.doubt) for each in separation.metrics if each.doubt]
     return messages + _state_warnings(part, {step.module for step in norms})
 
 
@@ -71,6 +72,14 @@ def _message(finding: Finding) -> str:
     cause = f", from {_named(finding.cause)}" if finding.cause else ""
     late = "Return (sum, count) from loss_fn." if finding.reason is Reason.LATE else _REMEDY
     return f"{_named(finding.step)} {_WHAT[finding.reason]}{cause}. {_ALONE}{late}"
+
+
+def _metric_message(name: str, doubt: Finding) -> str:
+    what = _WHAT[doubt.reason].partition(", so the loss")[0]
+    return (
+        f"The metric {name!r} may differ from the whole batch's: {_named(doubt.step)} {what}. Each micro-batch "
+        "computes that alone, and they are averaged. Make the metric of sums and means over the samples."
+    )
 
 
 def _state_warnings(tape: Tape, known: set[str]) -> list[str]:

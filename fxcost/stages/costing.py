@@ -15,7 +15,7 @@ from fxcost.costs.time.op_time import op_time, optimizer_time
 from fxcost.errors import UsageError
 from fxcost.hardware.device import Device
 from fxcost.ir.specs import OpCall, TensorSpec
-from fxcost.ir.tape import Step, Storage, Tape
+from fxcost.ir.tape import Step, Storage, Tape, Value
 from fxcost.planner.chain import Chain, RankState, Shared
 from fxcost.planner.costs import Costs
 from fxcost.records.report import Memory, Timing
@@ -48,7 +48,8 @@ class CostedOps:
         self.tape, self.optimizer, self.devices = tape, optimizer, [each.device for each in times]
         self._host_exposures = [each.host_exposure for each in times]
         self.name, roots = tape.name, seeds_of(tape)
-        self.flow = flow = Dataflow(tape, tape.outputs if whole or not roots else roots, roots)
+        results = dict.fromkeys([*roots, *(each for each in tape.metrics.values() if isinstance(each, Value))])
+        self.flow = flow = Dataflow(tape, tape.outputs if whole or not roots else list(results), roots)
         if not flow.ops:
             raise UsageError(f"The outputs of {tape.name} need no op, so there is nothing to plan. Check its forward.")
         self.assigned: list[int] | None = None

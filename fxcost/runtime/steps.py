@@ -1,0 +1,276 @@
+"""A pass over a batch: the ranks agree on it, run their stages, and add up the results."""
+
+import contextlib
+import gc
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from fxcost.capture.inputs import Inputs, has_target
+from fxcost.errors import FxcostWarning, UsageError
+from fxcost.ir import trees
+from fxcost.ir.batches import tensors_of
+from fxcost.recipe.options import LossFn
+from fxcost.records.mesh import Mesh
+from fxcost.runtime import state as copies
+from fxcost.runtime.agreement import together
+from fxcost.runtime.early_sums import EarlySums, of_parameter, sole_stages
+from fxcost.runtime.failures import StageFailed, first_error
+from fxcost.runtime.gradients import InputGradients, LostGradients, StepGradients
+from fxcost.runtime.holdings import Holdings
+from fxcost.runtime.local_batches import repeated
+from fxcost.runtime.microbatch import ThisProcess
+from fxcost.runtime.program import Work
+from fxcost.runtime.programs import Programs
+from fxcost.runtime.retracing import Retracer
+from fxcost.runtime.weights import draw_seed, seed_generators
+from fxcost.sharding.tensor.group import running_on
+from fxcost.torch_compat import leaves
+from fxcost.torch_compat.pipelining import Around
+
+_SAMPLED = 256  # elements of each input that the ranks compare
+
+
+class Groups(NamedTuple):
+    """The processes that this one talks to."""
+
+    pipeline: dist.ProcessGroup | None
+    tensor: dist.ProcessGroup | None  # None without tensor parallelism
+    replicas: copies.Peers
+    one_replica: copies.Peers
+    same_inputs: copies.Peers  # that add up an input's gradient
+
+    @classmethod
+    def of(cls, mesh: Mesh, local_batches: bool, device: torch.device) -> "Groups":
+        """Every process must ask."""
+        pipeline = copies.group_along(mesh, "pipeline")
+        dist.all_reduce(torch.zeros(1, device=device), group=pipeline)  # NCCL's first call needs all
+        return cls(
+            pipeline=pipeline,
+            tensor=(copies.group_along(mesh, "tensor") or dist.group.WORLD) if mesh.tensor > 1 else None,
+            replicas=copies.peers_along(mesh, "replicate", "shard"),
+            one_replica=copies.peers_along(mesh, "pipeline", "tensor"),
+            same_inputs=copies.peers_along(mesh, "pipeline", *(() if local_batches else ("replicate", "shard"))),
+        )
+
+
+class Steps:
+    def __init__(
+        self, retracer: Retracer, holdings: Holdings, loss_fn: LossFn | None, process: ThisProcess, groups: Groups
+    ) -> None:
+        self._retracer, self._holdings, self._loss_fn = retracer, holdings, loss_fn
+        self._process, self._groups, self._device, self._shards = process, groups, process.device, holdings.shards
+        self._programs = Programs(retracer, process)
+        self._sole_stages = sole_stages(retracer.plan, holdings.held)
+        self._lost: LostGradients | None = None
+        self._raised = self._out_of_step = False
+        self.draws = False  # whether a step has drawn random numbers
+        self.metrics: dict[str, torch.Tensor] = {}
+
+    def step(self, args: Any, kwargs: Mapping[str, Any] | None, target: Any) -> torch.Tensor:
+        self._get_ready()
+        self.check_gradients()
+        given = InputGradients((args, kwargs, target), len(self._holdings.known), self._groups.same_inputs)
+        args, kwargs, target = given.inputs
+        with torch.enable_grad():
+            work = self._prepare(args, kwargs, target, backward=True)
+        trained = [*(each for each in self._holdings.held if id(each.tensor) in work.trained), *given.held]
+        weights = self._holdings.masters.of(trained)
+        gradients = StepGradients(
+            weights, trained, len(self._holdings.known) + len(given.held), work.divides_late, self._device
+        )
+        early = self._early_sums(work, weights, trained)
+        try:
+            with leaves.hooks_suspended(each.tensor for each in trained), self._holdings.masters.collecting(trained):
+                shares = self._run(work, early)
+            loss, count = self._total(work, shares)
+            gradients.complete(count, early)
+        except BaseException as error:
+            gradients.abandon()
+            if not gradients.reversible:
+                self._lost = LostGradients(weights)
+                error.add_note(LostGradients.NOTE)
+            raise
+        finally:
+            self._holdings.masters.follow_the_model()
+        self._holdings.saving.left_behind()
+        if given.held:
+            together(given.pass_on, self._device)
+        return loss
+
+    def evaluate(self, args: Any, kwargs: Mapping[str, Any] | None, target: Any) -> Any:
+        self._get_ready()
+        work = self._prepare(args, kwargs, target, backward=False)
+        found = self._run(work, None)
+        if work.loss_dtype:
+            return self._total(work, found)[0]
+        plan = self._retracer.plan
+        if plan.data_parallel > 1 and not self._process.local_batches:
+            group = self._groups.replicas.group
+            if self._process.at.pipeline == plan.stages[-1].rank:
+                gathered: list[Any] = [None] * plan.data_parallel
+                dist.all_gather_object(
+                    gathered, [[t.cpu() for t in trees.flatten(each).tensors] for each in found], group
+                )
+                parts = [[tensor.to(self._device) for tensor in part] for own in gathered for part in own]
+                found = [trees.fill(work.template, part) for part in parts]
+        return work.merged(found) if found else None
+
+    def _get_ready(self) -> None:
+        self.metrics = {}
+        if self._out_of_step:
+            raise UsageError("An earlier step was cut off between its messages. Start the processes again.")
+        if self._raised and self._device.type == "cuda":
+            gc.collect()  # the error's traceback holds that step's activations in a cycle, and a GPU has no room
+        self._holdings.masters.refresh()
+
+    def check_gradients(self) -> None:
+        if self._lost:
+            self._holdings.masters.follow_the_model()
+            together(self._lost.check_cleared, self._device)
+            self._lost = None
+
+    def _prepare(self, args: Any, kwargs: Any, target: Any, backward: bool) -> Work:
+        local = self._process.local_batches
+        facts: dict[str, Any] = {}
+        of_batch = {} if local else facts  # what the ranks that share a batch must agree on
+
+        def prepare() -> Work:
+            self._holdings.follow_the_state()
+            inputs, loss_fn = self._inputs(args, kwargs, target, backward)
+            with self._sharing_tensors(), self._shards.standing_in() if self._shards else contextlib.nullcontext():
+                work, mode = self._programs.work(
+                    repeated(inputs, self._retracer.plan.data_parallel) if local else inputs, loss_fn, backward
+                )
+            if work.trained - self._holdings.known:
+                raise UsageError(
+                    "The loss or a pass trains a parameter that is not the model's. Register it on the model."
+                )
+            tensors = [tensor for tensor, _ in tensors_of(inputs.tree)]
+            batch = "the ranks of a replica the same batch" if local else "every rank the same batch"
+            whole = batch if local else "every rank the whole batch"
+            of_batch[f"got batches of different shapes. Pass {whole}."] = [tensor.shape for tensor in tensors]
+            of_batch[f"got different data. Pass {batch}."] = [_sample(tensor) for tensor in tensors]
+            of_batch["traced different graphs. Give them the same model and mode."] = work.boundaries, mode
+            if local:
+                facts["got different numbers of samples. Give each replica as many."] = inputs.size
+                means = [each.shape for each in work.means.values()]
+                form = work.loss_dtype, work.divides_late, means, work.meters.form
+                facts["traced different losses. Give them the same model, mode and kinds of input."] = form, mode
+            return work
+
+        work = together(prepare, self._device, lambda _: facts)
+        if local and len(self._groups.one_replica.ranks) > 1:
+            together(
+                lambda: together(dict, self._device, lambda _: of_batch, self._groups.one_replica.group), self._device
+            )
+        if local:
+            work.pool(list(map(id, self._holdings.state.values())), self._groups.replicas, self._device)
+        return work
+
+    def _early_sums(self, work: Work, weights: list[copies.Held], trained: list[copies.Held]) -> EarlySums:
+        gradients = []
+        for weight, copy in zip(weights, trained, strict=True):
+            stage = self._sole_stages.get(copy.names[0])
+            if stage is not None and id(copy.tensor) in work.trained and id(copy.tensor) not in work.looked_up:
+                own = self._shards.gradient(copy, stage) if self._shards else of_parameter(weight, stage, copy.tensor)
+                gradients.append(own)
+        return EarlySums(gradients, work.turns)
+
+    def _sharing_tensors(self) -> contextlib.AbstractContextManager[None]:
+        return running_on(self._groups.tensor) if self._groups.tensor else contextlib.nullcontext()
+
+    def _seed(self) -> int:
+        """One for each rank of each replica, which the devices of a tensor group share."""
+        seed = torch.tensor([draw_seed() + dist.get_rank()])
+        if self._groups.tensor:
+            seed = seed.to(self._device)
+            dist.broadcast(seed, group=self._groups.tensor, group_src=0)
+        return int(seed)
+
+    def _inputs(self, args: Any, kwargs: Any, target: Any, backward: bool) -> tuple[Inputs, Any]:
+        records, loss_fn = self._retracer.plan.inputs, self._loss_fn
+        if loss_fn is None and target is not None:
+            raise UsageError("A target was given without a loss_fn. Give that to `pipeline`, or labels to the model.")
+        if target is None and (has_target(records) or not self._retracer.plan.needs_loss_fn):
+            if backward and has_target(records):
+                raise UsageError("The plan's loss_fn takes a target. Pass it as `target=`.")
+            loss_fn = loss_fn if backward else None
+        inputs = Inputs.like(records, args, kwargs, target)
+        if any(tensor.is_meta for tensor, _ in tensors_of(inputs.tree)):
+            raise UsageError("An input is on the meta device, and has no data to train on. Pass real tensors.")
+        return inputs.to(self._device), loss_fn
+
+    def _run(self, work: Work, early: EarlySums | None) -> list[Any]:
+        """With `early`, backward too. If a stage raises, every rank raises its error, with the buffers as before."""
+        backward = early is not None
+        changed = [each for each in self._holdings.held if id(each.tensor) in work.changed]
+        before = [each.tensor.detach().clone() for each in changed]
+        self._out_of_step = True
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(backward))
+            stack.enter_context(torch.autocast(self._device.type, enabled=False))  # each op carries its own setting
+            if work.random:
+                # Stages draw different amounts. With generators of their own, the ranks' global ones stay
+                # in step, which a data loader that shuffles relies on, and replicas get different masks.
+                self.draws, seed = True, self._seed()
+                stack.enter_context(torch.random.fork_rng([self._device] if self._device.type == "cuda" else []))
+                seed_generators(seed, self._device)
+            stack.enter_context(self._sharing_tensors())
+            around: Mapping[int, Around] = {}
+            if self._shards:
+                trained = work.trained if backward else ()
+                around = stack.enter_context(self._shards.running(work.turns, trained, work.overlaps))
+            if early and early.numbers:
+                around = stack.enter_context(early.running())
+            failed = None
+            try:
+                found = work.run(around)
+            except StageFailed as caught:
+                failed = caught
+        error = first_error(failed, self._device)
+        self._out_of_step, self._raised = False, error is not None
+        if error is not None:
+            for each, values in zip(changed, before, strict=True):
+                each.tensor.detach().copy_(values)
+            raise error
+        copies.copy_from_leader(changed)
+        return found
+
+    def _total(self, work: Work, rows: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The loss of the whole batch, and what it was divided by at the end. It sets the metrics."""
+        total = torch.zeros(2 + work.meters.size, dtype=torch.float64, device=self._device)
+        if rows and self._process.at.tensor == 0:  # the others of its group have the same
+            total = torch.stack(rows).sum(0)
+        dist.all_reduce(total)
+        count = total[1] if work.divides_late else total.new_ones(())
+        loss, metrics = (total[0] / count).to(work.loss_dtype), work.metrics(total[2:])
+        if metrics and self._process.local_batches:
+            _warn_of_differences(metrics, self._device)
+        self.metrics = {"loss": loss, **metrics}
+        return loss, count
+
+
+def _warn_of_differences(metrics: Mapping[str, torch.Tensor], device: torch.device) -> None:
+    """Each replica takes a plain number in a metric, such as `x.numel()`, from its own batch."""
+    own = torch.stack([each.to(device, torch.float64).sum() for each in metrics.values()])
+    extremes = torch.stack([own, -own])
+    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    for name, agrees in zip(metrics, torch.isclose(extremes[0], -extremes[1], equal_nan=True).tolist(), strict=True):
+        if not agrees:
+            warnings.warn(
+                f"The metric {name!r} is not the whole batch's: it uses a Python number that differs between the "
+                "replicas, such as a length. Use a mean, or count with a tensor's sum.",
+                FxcostWarning,
+                stacklevel=5,
+            )
+
+
+def _sample(tensor: torch.Tensor) -> bytes:
+    picked = torch.take(
+        tensor.detach(), torch.arange(0, tensor.numel(), tensor.numel() // _SAMPLED | 1, device=tensor.device)
+    )
+    return picked.cpu().view(torch.uint8).numpy().tobytes()
