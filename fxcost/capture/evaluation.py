@@ -13,10 +13,17 @@ from fxcost.ir.signatures import ArgumentBuilder, Signature
 from fxcost.ir.tape import SHAPE_ONLY, Step, Storage, Value
 from fxcost.torch_compat.internals import FakeTensor
 
+_LIKE_ANOTHER = {torch.Tensor.expand_as, torch.Tensor.view_as, torch.Tensor.reshape_as, torch.Tensor.type_as}
+
 
 class _RealArguments(ArgumentBuilder):
     def lengths(self, values: list[int]) -> torch.Tensor:
         return torch.tensor(values)
+
+
+def _read_by(step: Step) -> tuple[Value, ...]:
+    """The inputs whose data it needs, which come first. Of the others it takes only the layout."""
+    return () if step.func in SHAPE_ONLY else step.inputs[:1] if step.func in _LIKE_ANOTHER else step.inputs
 
 
 def _blank(value: Value) -> torch.Tensor:
@@ -70,14 +77,15 @@ class Evaluator:
         signature = step.effect.signature
         if step.func in SHAPE_ONLY:
             return self.run(signature, [_blank(value) for value in step.inputs])
-        tensors = [self._fetch(value) for value in step.inputs]
+        tensors = [self._fetch(value) for value in _read_by(step)]
         repeats = any(tensor.dim() and not tensor.stride(0) for tensor in tensors)
+        blanks = [_blank(value) for value in step.inputs[len(tensors) :]]
         values = (*step.inputs, *step.outputs)
         if repeats and not step.effect.random and not any(value.storage.written for value in values):
             self._borrowed.update(value.storage for value in step.outputs)
             with contextlib.suppress(RuntimeError), RepeatedRows():  # such as a view that needs dense rows
-                return self.run(signature, tensors)
-        return self.run(signature, list(map(_in_own_layout, tensors, step.inputs)) if repeats else tensors)
+                return self.run(signature, tensors + blanks)
+        return self.run(signature, (list(map(_in_own_layout, tensors, step.inputs)) if repeats else tensors) + blanks)
 
     def _missing(self, value: Value) -> list[Step]:
         """Also raises, before anything runs, if a tensor that they start from has no data."""
@@ -88,7 +96,7 @@ class Evaluator:
                 self._fetch(each)
             elif each not in self._data and each.producer not in steps:
                 steps.add(each.producer)
-                pending += () if each.producer.func in SHAPE_ONLY else each.producer.inputs
+                pending += _read_by(each.producer)
         return sorted(steps, key=lambda step: step.index)
 
     def _comes_too_late(self, step: Step) -> bool:

@@ -4,6 +4,7 @@ A config does not say how its model takes them. So the usual layouts are traced 
 """
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -57,7 +58,8 @@ def media_for(model: Any, request: Request, trial: Callable[[Sequence[Medium]], 
                 raise UsageError(f"The model does not take an image of that --input. {errors[0]}") from errors[0]
             warnings.warn(
                 f"No usual {kind} input suits this model, so the example has none, and its {kind} tower does no work. "
-                "Give a factory that returns the model and a batch from its processor.",
+                "Give a factory that returns the model and a batch from its processor."
+                + (f" The first try ended so: {errors[0]}" if errors else ""),
                 FxcostWarning,
                 stacklevel=2,
             )
@@ -104,6 +106,9 @@ def _with_placeholders(model: Any, kind: str, inputs: Inputs) -> Medium:
         output = trees.fill(tape.template, [torch.empty(value.spec.shape, device="meta") for value in tape.outputs])
         features = trees.flatten(getattr(output, "pooler_output", output)).tensors
         count = sum(each.numel() // each.shape[-1] for each in features)
+    elif (tower := getattr(model.base_model, f"{kind}_tower", None)) is not None:
+        main, first = next(iter(inputs.items()))
+        count = math.prod(traced(tower, {main: first.to(model.dtype)}).outputs[0].spec.shape[:-1])
     start = getattr(config, "vision_start_token_id", None) if kind == "image" else None
     return Medium(kind, inputs, token, (*([] if start is None else [start]), *[token] * count))
 
@@ -127,20 +132,26 @@ def _images(model: Any, tower: Any, request: Request) -> Iterator[Inputs]:
         yield {"pixel_values": image, "image_sizes": torch.tensor([[height, width]])}
         yield {"pixel_values": image[None]}
     if installed("PIL") and installed("torchvision"):
-        yield from _processed_image(model.config, height, width)
+        yield from _processed_images(model.config, tower, height, width)
 
 
-def _processed_image(config: Any, height: int, width: int) -> Iterator[Inputs]:
-    """What the default image processor of this kind of model gives, such as tiles with their aspect ratios."""
-    known = require("transformers", "An image").IMAGE_PROCESSOR_MAPPING
-    classes = known.get(type(config), ())
-    for cls in filter(None, classes.values() if isinstance(classes, dict) else classes):
+def _processed_images(config: Any, tower: Any, height: int, width: int) -> Iterator[Inputs]:
+    """What this kind of model's image processor gives, such as tiles: at the tower's size, and as it is by default."""
+    classes = require("transformers", "An image").IMAGE_PROCESSOR_MAPPING.get(type(config), ())
+    cls = next(filter(None, classes.values() if isinstance(classes, dict) else classes), None)
+    fitted: dict[str, Any] = {}
+    if isinstance(side := getattr(tower, "image_size", None), int):
+        sizes = {key: size for key in ("size", "crop_size") if isinstance(size := getattr(cls, key, None), dict)}
+        fitted = {key: dict.fromkeys(size, side) for key, size in sizes.items()}
+    if grids := getattr(config, "image_grid_pinpoints", None):
+        fitted["image_grid_pinpoints"] = grids
+    image = torch.full((3, height, width), 200, dtype=torch.uint8)
+    for settings in (fitted, {}) if cls else ():
         try:
-            made = cls()(images=[torch.full((3, height, width), 200, dtype=torch.uint8)], return_tensors="pt")
+            made = cls(**settings)(images=[image], return_tensors="pt")
         except (TypeError, ValueError):  # it has no default for a setting
             continue
         yield {name: item for name, item in made.items() if isinstance(item, torch.Tensor)}
-        return
 
 
 def _clips(model: Any, tower: Any, request: Request) -> Iterator[Inputs]:

@@ -18,8 +18,14 @@ from fxcost.torch_compat.internals import DatalessTensor, DispatchMode, op_name
 aten = torch.ops.aten
 Thunk = Callable[[], torch.Tensor]
 
+
+def _no_kernel(packed: torch.Tensor) -> torch.Tensor:
+    raise NotImplementedError("the kernel is its library's own")
+
+
 _library = torch.library.Library("fxcost", "FRAGMENT")
-_library.define("dequantize(Tensor packed) -> Tensor")  # it has no kernel, and appears only in an `OpCall`
+_library.define("dequantize(Tensor packed) -> Tensor")  # it appears only in an `OpCall`
+_library.impl("dequantize", _no_kernel, "CompositeExplicitAutograd")
 DEQUANTIZE = torch.ops.fxcost.dequantize.default
 _LOOK_UPS = (aten.embedding, aten.index, aten.index_select)  # which dequantise only what they return
 

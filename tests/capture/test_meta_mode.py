@@ -76,3 +76,17 @@ def test_reading_a_foreign_meta_tensor_is_an_error():
     foreign = torch.ones(2, device="meta")
     with fxcost.MetaTensorMode(), pytest.raises(fxcost.FxcostError, match="not filled under MetaTensorMode"):
         (foreign + 1).tolist()
+
+
+def test_a_mask_that_takes_only_its_shape_from_meta_weights_can_be_read():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding = torch.nn.Embedding(8, 4, device="meta")
+
+        def forward(self, ids):
+            rows = self.embedding(ids)
+            return rows[(ids == 7)[..., None].expand_as(rows)]
+
+    report = fxcost.analyze(Model(), torch.tensor([[7, 1, 7, 7]]), device="cpu")
+    assert [op.shape for op in report.ops if op.op == "getitem"][-1] == "f32[12]"
