@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from fxcost.capture.handles import Handle
+from fxcost.errors import TraceError
 from fxcost.ir.quantised import Quantised, bitsandbytes_4bit, bitsandbytes_8bit
 from fxcost.probing.dequantising import PackedLinear
 from fxcost.torch_compat import internals, packed
@@ -83,14 +85,25 @@ def whole_forward(cls: type) -> Callable[..., Any] | None:
 
     def forward(module: Any, x: torch.Tensor) -> torch.Tensor:
         def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+            _check_weight(weight, cls)
             layer = copy.copy(module)
             layer._parameters = {"weight": weight, "bias": bias}
             return own_forward(layer, x)
 
+        _check_weight(module.weight, cls)
         shape, dtype = (module.out_features, module.in_features), getattr(module, "compute_dtype", None)
         return PackedLinear(run, cls.__name__, shape, dtype)(x, module.weight, module.bias)
 
     return forward
+
+
+def _check_weight(weight: torch.Tensor, layer: type) -> None:
+    is_traced = type(weight) is Handle
+    if not is_traced and not _is_bitsandbytes(type(weight), "Params4bit", "Int8Params"):
+        raise TraceError(
+            f"The weight of a {layer.__name__} has become a plain tensor without its scales, as sharding leaves it. "
+            "Train a quantised model with shard='none'."
+        )
 
 
 def packed_weights(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

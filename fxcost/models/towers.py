@@ -139,6 +139,8 @@ def _processed_images(config: Any, tower: Any, height: int, width: int) -> Itera
     """What this kind of model's image processor gives, such as tiles: at the tower's size, and as it is by default."""
     classes = require("transformers", "An image").IMAGE_PROCESSOR_MAPPING.get(type(config), ())
     cls = next(filter(None, classes.values() if isinstance(classes, dict) else classes), None)
+    if cls is None:
+        return
     fitted: dict[str, Any] = {}
     if isinstance(side := getattr(tower, "image_size", None), int):
         sizes = {key: size for key in ("size", "crop_size") if isinstance(size := getattr(cls, key, None), dict)}
@@ -146,7 +148,7 @@ def _processed_images(config: Any, tower: Any, height: int, width: int) -> Itera
     if grids := getattr(config, "image_grid_pinpoints", None):
         fitted["image_grid_pinpoints"] = grids
     image = torch.full((3, height, width), 200, dtype=torch.uint8)
-    for settings in (fitted, {}) if cls else ():
+    for settings in (fitted, {}):
         try:
             made = cls(**settings)(images=[image], return_tensors="pt")
         except (TypeError, ValueError):  # it has no default for a setting

@@ -8,6 +8,7 @@ from torch import nn
 
 import fxcost
 from tests import oracle
+from tests.runtime.alone import one_rank
 
 CPU = {"device": "cpu", "measurements": None}
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning:torch")
@@ -111,6 +112,24 @@ def test_bitsandbytes(kind):
     expected = oracle.gradients(twin, twin, (x,), {})
     for runner in (report.graph_module, model):
         torch.testing.assert_close(oracle.gradients(runner, model, (x,), {}), expected)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8", "Int8WeightOnlyConfig"])
+def test_a_pipeline_trains_through_quantised_layers(kind):
+    model = adapted(torchao_layers(kind) if "Config" in kind else [bitsandbytes_layer(kind).to("cpu")])
+    x, y, loss_fn = torch.randn(8, 256), torch.randn(8, 256), nn.functional.mse_loss
+    (expected,) = torch.autograd.grad(loss_fn(model(x), y), model[0].weight)
+    plan = fxcost.plan(model, x, ranks=1, microbatches=2, loss_fn=loss_fn, target=y, **CPU)
+    with one_rank():
+        plan.pipeline(model).step(x, target=y)
+    torch.testing.assert_close(model[0].weight.grad, expected)
+
+
+def test_a_weight_that_has_lost_its_scales_is_refused():
+    layer = bitsandbytes_layer("nf4").to("cpu")
+    layer.weight = nn.Parameter(layer.weight.data, requires_grad=False)
+    with pytest.raises(fxcost.FxcostError, match="without its scales"):
+        fxcost.analyze(layer, torch.randn(2, 256), **CPU)
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.qint8, 1), (torch.float16, 2)])
