@@ -130,6 +130,10 @@ def example_from(records: Sequence[InputRecord]) -> Any:
     return args, kwargs, target
 
 
+def tensor_shapes(records: Sequence[InputRecord]) -> dict[Path, tuple[int, ...]]:
+    return {path: node.shape for path, node in _with_paths(records) if node.kind == "tensor"}
+
+
 def has_target(records: Sequence[InputRecord]) -> bool:
     return any(path == ("2",) and node.value != "null" for path, node in _with_paths(records))
 

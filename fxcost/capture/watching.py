@@ -24,7 +24,7 @@ class Watch:
     """Of the traces made under `tracing`. The numbers at `moving` have changed before, and are read as graphs run."""
 
     def __init__(self, roots: Sequence[object], moving: Collection[SlotIdentity], names: Collection[str]) -> None:
-        self._reach = Reach(roots, names)
+        self._roots, self._reach = roots, Reach(roots, names)
         self._numbers = {slot.identity: slot for slot in self._reach.slots if is_number(slot.get())}
         self._live = {key: slot for key, slot in self._numbers.items() if key in moving}
         self._during: dict[SlotIdentity, float] = {}  # the real numbers, while tracked ones stand in their slots
@@ -35,6 +35,9 @@ class Watch:
     @property
     def names(self) -> Collection[str]:
         return self._reach.names
+
+    def is_of(self, roots: Sequence[object]) -> bool:
+        return len(roots) == len(self._roots) and not any(map(_differs, roots, self._roots))
 
     def settle(self) -> None:
         """Take the state as it is now. Tracing may have filled a cache, or appended to a log."""
@@ -58,7 +61,7 @@ class Watch:
                 for key, slot in self._live.items():
                     slot.set(placed[key])
                 yield
-                self.counters += [
+                self.counters = [
                     str(slot.key) for key, slot in self._numbers.items() if _differs(slot.get(), placed[key])
                 ]
         finally:

@@ -206,6 +206,14 @@ class Tape:
         named = self.template.get(METRICS) if type(self.template) is dict else None
         return trees.fill(named, self.outputs) if named else {}
 
+    def dismantle(self) -> None:
+        """Unlink the steps, so that they are freed at once, and a value that is kept keeps no other alive."""
+        for step in self.steps:
+            for value in step.outputs:
+                value.producer = None
+            step.inputs = step.outputs = ()
+        self.steps.clear()
+
 
 def ancestors(steps: Iterable[Step | None]) -> list[Step]:
     """`steps` and all that they need, in order."""

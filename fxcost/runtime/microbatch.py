@@ -17,13 +17,14 @@ from fxcost.runtime.metrics import Meters
 from fxcost.runtime.prelude import Guards, Prelude, Tensors, make_ready
 from fxcost.runtime.retracing import Retracer
 from fxcost.runtime.shards import Shards
+from fxcost.runtime.stage_forms import Rewrite, Sized, StageForms, StageModule
 from fxcost.runtime.stages import StageGraph
 from fxcost.sharding.patching import patched
 from fxcost.sharding.separation import Separation
 from fxcost.sharding.weights import Count, Weight, weighted
 from fxcost.stages.dataflow import Dataflow
 from fxcost.stages.deferral import Deferral
-from fxcost.stages.modules import stage_module
+from fxcost.stages.modules import regions_of, stage_module
 
 _MAY_BE_SPARSE = ("embedding", "embedding_bag", "gather")  # the gradient that they give their table
 
@@ -47,7 +48,10 @@ class MicrobatchGraph:
         separation: Separation,
         whole: Tape | None,
         index: int,
+        forms: Mapping[int, StageForms] | None,
     ) -> None:
+        """`forms` has modules to share, by stage. Only one of the graphs that run in a step may use them."""
+        self._forms = forms
         self._plan, self._process, self.share = retracer.plan, process, separation.share
         self.index = index if separation.axis and separation.axis.is_for_one_part else None
         self.placements, share, device = separation.outputs, separation.share, process.device
@@ -64,8 +68,9 @@ class MicrobatchGraph:
         self.meters = Meters(separation.metrics, whole or tape, device)
         results = [share.value, *(share.late.values if share.late else ()), *self.meters.reads] if share else []
         tape, self._extras = patched(tape, separation.patches, self.guards.steps, results)
-        self.tape = retracer.with_own_rewrites(tape)
-        self.template = self.tape.template
+        self._tape = retracer.with_own_rewrites(tape)
+        self.template, self._inputs = self._tape.template, self._tape.inputs
+        self._tapes = [tape, self._tape] if retracer.own_rewrites else [tape]
         wanted = [each for each in (*self._extras, share and share.divisor) if isinstance(each, Value)]
         wanted += self.meters.from_whole
         self._of_the_whole = self.shared = None
@@ -74,7 +79,7 @@ class MicrobatchGraph:
         elif whole and wanted:
             self._of_the_whole = Prelude(whole, wanted, (), device)
 
-        self.flow = flow = Dataflow(self.tape, self.tape.outputs, self.tape.outputs[:1] if share else None)
+        self._flow = flow = Dataflow(self._tape, self._tape.outputs, self._tape.outputs[:1] if share else None)
         if tape.grad and not flow.results[0].requires_grad:
             raise UsageError("The loss needs no gradient. Unfreeze a parameter, or call `evaluate`.")
         self.random = any(step.effect.random for step in flow.ops)
@@ -83,12 +88,12 @@ class MicrobatchGraph:
         self.trained = {identity(tape.state.get(value.name, value)) for value in trained}
         looked_up = (value for step in flow.ops if step.op in _MAY_BE_SPARSE for value in step.inputs)
         self.looked_up = {identity(value) for value in looked_up if value.storage.kind == "param"}
-        self.changed = {identity(value) for value in self.tape.state.values() if value.storage in flow.written}
+        self.changed = {identity(value) for value in self._tape.state.values() if value.storage in flow.written}
         self._cuts, self._regions = retracer.place(flow)
         crossing = [flow.crossing(cut) for cut in self._cuts[1:-1]]
         self.guards.pins_shapes |= any(value.dynamic for each in crossing for value, _ in each)
         self.boundaries = [[(str(value.spec), grad) for value, grad in each] for each in crossing]
-        for value in (*tape.inputs, *self.tape.inputs):
+        for value in (*tape.inputs, *self._tape.inputs):
             value.tensor = None  # or each kept trace would keep a batch alive
 
     @functools.cached_property
@@ -97,16 +102,41 @@ class MicrobatchGraph:
         rank = self._process.at.pipeline
         return [self._stage(index) for index, stage in enumerate(self._plan.stages) if stage.rank == rank]
 
+    @property
+    def holds_for_any_data(self) -> bool:
+        return self.index is None and not self.guards.can_fail
+
+    @property
+    def calls(self) -> int:
+        """How many traced calls it keeps in memory."""
+        return sum(len(tape.steps) for tape in self._tapes) + sum(stage.calls for stage in vars(self).get("stages", ()))
+
+    def drop_tapes(self) -> None:
+        """Keep only what runs."""
+        self.stages = self.stages  # built now, if they have not been
+        while self._tapes:
+            self._tapes.pop().dismantle()
+        del self._flow, self._tape
+
     def _stage(self, index: int) -> StageGraph:
-        flow, shards, overlaps = self.flow, self._process.shards, []
-        final, deferral = index == len(self._plan.stages) - 1, Deferral()
+        flow, shards, ranges = self._flow, self._process.shards, self._regions[index]
+        final = index == len(self._plan.stages) - 1
         contents = flow.contents(self._cuts[index], self._cuts[index + 1], index == 0, final)
         read = (value for step in contents.steps for value in step.inputs)
         make_ready((value for value in read if not (shards and shards.holds(value))), self._process.device)
-        rewrite = deferral.rewrite if self.tape.grad and self._plan.schedule in SPLIT_BACKWARD else None
-        bind = (lambda graph, nodes: overlaps.extend(shards.bind(index, graph, nodes))) if shards else None
-        module = stage_module(flow, contents, self._regions[index], final, rewrite, bind)
-        return StageGraph(index, module, contents, final, deferral, self.tape.home, overlaps)
+
+        def build(resized: Rewrite) -> StageModule:
+            deferral, overlaps = Deferral(), list[int]()
+            defers = self._tape.grad and self._plan.schedule in SPLIT_BACKWARD
+            rewrite = (lambda step: deferral.rewrite(resized(step))) if defers else resized
+            bind = (lambda graph, nodes: overlaps.extend(shards.bind(index, graph, nodes))) if shards else None
+            return StageModule(stage_module(flow, contents, ranges, final, rewrite, bind), deferral, overlaps)
+
+        if self._forms is None:
+            sized = Sized(build(lambda step: step), [], [])
+        else:
+            sized = self._forms[index].module_for(self._tape, contents, regions_of(flow, contents.steps, ranges), build)
+        return StageGraph(index, sized, contents, final, self._tape.home)
 
     def counts(self, inputs: Tensors) -> dict[Count, torch.Tensor]:
         """What its means divide by, for these inputs."""
@@ -139,7 +169,7 @@ class MicrobatchGraph:
         if share := self.share:
             divisor = whole[share.divisor].double().reshape(()) if isinstance(share.divisor, Value) else share.divisor
             weight = number(share.weight) / (parts * (divisor if fixed is None else fixed))
-        return Microbatch(self, dict(zip(self.tape.inputs, (*inputs, *extras), strict=True)), weight, parts)
+        return Microbatch(self, dict(zip(self._inputs, (*inputs, *extras), strict=True)), weight, parts)
 
 
 class Microbatch(NamedTuple):

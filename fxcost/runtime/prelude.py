@@ -53,8 +53,12 @@ class Guards:
             value for value in chosen if (value.dynamic or is_mask(value.spec)) and facts.follows_from_inputs(value)
         ]
         self._shapes = Prelude(tape, telling, (), device)
-        self.pins_shapes = pins_shapes
+        self.pins_shapes, self._reads_values, self._reads_shapes = pins_shapes, bool(set(early) - shapes), bool(telling)
         self._expected: list[object] | None = None
+
+    @property
+    def can_fail(self) -> bool:
+        return self._reads_values or (self.pins_shapes and self._reads_shapes)
 
     def check(self, inputs: Tensors) -> None:
         """The first inputs that it is given are those that were traced."""

@@ -23,6 +23,7 @@ from fxcost.recipe.options import LossFn
 from fxcost.runtime.microbatch import Microbatch, MicrobatchGraph, ThisProcess
 from fxcost.runtime.prelude import Guards, Tensors
 from fxcost.runtime.retracing import Retracer
+from fxcost.runtime.stage_forms import StageForms
 from fxcost.runtime.stages import StageGraph, Timetable
 from fxcost.runtime.state import Peers
 from fxcost.sharding.placements import Split
@@ -51,6 +52,7 @@ class Program:
         backward: bool,
         watch: Watch,
         tracked: Callable[[Inputs], Inputs],
+        forms: Mapping[int, StageForms],
     ) -> None:
         plan, self._retracer, self._process, self.watch, self._tracked = (
             retracer.plan,
@@ -59,12 +61,14 @@ class Program:
             watch,
             tracked,
         )
+        self._forms: Mapping[int, StageForms] | None = forms  # for its first graph
         self._has_target, self._warned = loss_fn is not None, set[str]()
         given = inputs.size // plan.data_parallel if process.local_batches else inputs.size
         size = max(size for size in range(1, min(plan.microbatch_size, given) + 1) if given % size == 0)
         self._batch = batch = self._traced(lambda: retracer.batch(tracked(inputs), size, loss_fn, backward))
         self._guards = batch.whole and Guards(batch.whole, batch.whole.reads_dynamic_shapes, process.device)
         self._graphs: list[MicrobatchGraph] = []
+        self._needs_tapes = True  # to trace micro-batches that take other paths
         replica = plan.mesh.replica(process.at)
         first, last = (-(-batch.count * each // plan.data_parallel) for each in (replica, replica + 1))
         self._share = slice(first, last)
@@ -74,6 +78,16 @@ class Program:
         if self._turns:
             events = Events(plan.schedule, len(plan.ranks), len(plan.stages) // len(plan.ranks), self._turns)
             self._timetable = Timetable(events, process.at.pipeline, backward, process.device, process.group)
+
+    @property
+    def calls(self) -> int:
+        """How many traced calls it keeps in memory."""
+        whole = self._batch.whole
+        return (len(whole.steps) if whole else 0) + sum(graph.calls for graph in self._graphs)
+
+    def own_share(self, inputs: Inputs) -> tuple[Inputs, int]:
+        """A micro-batch, and how many this replica runs."""
+        return inputs.part(0, self._batch.size), self._share.stop - self._share.start
 
     def holds_for(self, inputs: Inputs) -> bool:
         """Whether the trace of the whole batch read nothing from its data that differs in these."""
@@ -118,6 +132,12 @@ class Program:
             return bound
 
         stages = [graphs[at].stages for at in own]
+        if self._needs_tapes and first.holds_for_any_data and not self._retracer.has_users_passes:
+            self._needs_tapes = False
+            first.drop_tapes()
+            if batch.whole:
+                batch.whole.dismantle()
+                batch.whole = None
         seen_graphs = list(dict.fromkeys(graphs.values()))
         return Work(seen_graphs, stages, means, bind, whole, self._timetable, self._turns)
 
@@ -139,7 +159,8 @@ class Program:
             tape = self._batch.trace(self._tracked(inputs), index)
             separation, messages = self._batch.separate(inputs, index, tape, self._process.local_batches)
             self._warn([*tape.warnings, *messages])
-            return MicrobatchGraph(self._retracer, self._process, tape, separation, self._batch.whole, index)
+            forms, self._forms = self._forms, None
+            return MicrobatchGraph(self._retracer, self._process, tape, separation, self._batch.whole, index, forms)
 
     def _traced(self, trace: Callable[[], Traced]) -> Traced:
         try:

@@ -1,7 +1,9 @@
 """The traces that a pipeline keeps, and which of them holds for a step: the model and the loss as they are now."""
 
-from collections.abc import Hashable
-from typing import Any
+import collections
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -9,47 +11,85 @@ import torch
 from fxcost.capture.inputs import Inputs
 from fxcost.capture.restoring import is_number
 from fxcost.capture.watching import SlotIdentity, Verdict, Watch
-from fxcost.ir import trees
+from fxcost.ir import collector, trees
 from fxcost.recipe.options import LossFn
 from fxcost.runtime.microbatch import ThisProcess
+from fxcost.runtime.overruns import Overruns
 from fxcost.runtime.program import Program, Work
 from fxcost.runtime.retracing import Retracer
+from fxcost.runtime.stage_forms import StageForms
 
-MOST_PROGRAMS = 32
+ALWAYS_KEPT, MOST_PROGRAMS = 32, 2048
+MOST_CALLS = 200_000  # that they keep in memory together, at 2 to 3 KiB each
+
+
+class _Key(NamedTuple):
+    inputs: Hashable
+    lacks_loss_fn: bool
+    mode: Hashable
+
+
+class _Entry(NamedTuple):
+    key: _Key
+    program: Program
+    calls: int
 
 
 class Programs:
     def __init__(self, retracer: Retracer, process: ThisProcess) -> None:
         self._retracer, self._process = retracer, process
-        self._kept: list[tuple[Hashable, Program]] = []  # the latest first
+        self._kept: list[_Entry] = []  # the latest first
         self._numbers: dict[trees.Path, Any] = {}  # among the current inputs, where a `Watch` can see them
         self._moving: set[SlotIdentity] = set()
         self._names: set[str] = set()
+        self._forms = collections.defaultdict[int, StageForms](StageForms)
+        self._overruns = Overruns(retracer.plan, process.at.pipeline)
 
     def work(self, inputs: Inputs, loss_fn: LossFn | None, backward: bool) -> tuple[Work, Hashable]:
         """Also returns the mode, which all ranks must share."""
         leaves, mode = trees.leaves(inputs.tree), self._mode(backward)
         self._numbers.clear()
         self._numbers.update((path, leaf) for path, leaf in leaves.items() if is_number(leaf))
-        key = tuple((path, _form(leaf)) for path, leaf in leaves.items()), loss_fn is None, mode
-        program = self._find(key, inputs)
-        if program is None:
+        key = _Key(tuple((path, _form(leaf)) for path, leaf in leaves.items()), loss_fn is None, mode)
+        if program := self._find(key, inputs):
+            work = program.work(inputs)
+        else:
+            key = next((key._replace(mode=each.key.mode) for each in self._kept if each.key.mode == mode), key)
             others = [leaf for leaf in leaves.values() if not (is_number(leaf) or isinstance(leaf, torch.Tensor))]
             roots = self._retracer.model, loss_fn, self._numbers, *self._retracer.recipe.passes, *others
-            watch = Watch(roots, self._moving, self._names)
-            self._names.update(watch.names)
-            program = Program(self._retracer, self._process, inputs, loss_fn, backward, watch, self._tracked)
-            program.holds_for(inputs)
-        work = program.work(inputs)
-        self._kept = [(key, program), *(each for each in self._kept if each[1] is not program)][:MOST_PROGRAMS]
+            with collector.paused():
+                watch = self._watch(roots, mode)
+                given = inputs, loss_fn, backward
+                program = Program(self._retracer, self._process, *given, watch, self._tracked, self._forms)
+                program.holds_for(inputs)
+                work = program.work(inputs)
+            if backward:
+                self._overruns.check(*program.own_share(inputs))
+        self._keep(key, program)
         return work, mode
 
-    def _find(self, key: Hashable, inputs: Inputs) -> Program | None:
+    def _keep(self, key: _Key, program: Program) -> None:
+        """A kept key stays, so that all keys share the tuple of one mode."""
+        own = next((each.key for each in self._kept if each.program is program), key)
+        kept = [_Entry(own, program, program.calls), *(each for each in self._kept if each.program is not program)]
+        fitting = sum(calls <= MOST_CALLS for calls in itertools.accumulate(each.calls for each in kept))
+        self._kept = kept[: min(max(fitting, ALWAYS_KEPT), MOST_PROGRAMS)]
+
+    def _watch(self, roots: Sequence[object], mode: Hashable) -> Watch:
+        """The latest of this mode serves another shape too, if nothing has changed since."""
+        latest = next((each.program.watch for each in self._kept if each.key.mode == mode), None)
+        if latest and not self._moving and latest.is_of(roots) and latest.verdict(set()) is Verdict.HOLDS:
+            return latest
+        watch = Watch(roots, self._moving, self._names)
+        self._names.update(watch.names)
+        return watch
+
+    def _find(self, key: _Key, inputs: Inputs) -> Program | None:
         """One that was traced for other data, or for a model that has changed since, is let go."""
-        for entry in [entry for entry in self._kept if entry[0] == key]:
-            verdict = entry[1].watch.verdict(self._moving)
-            if verdict is Verdict.HOLDS and entry[1].holds_for(inputs):
-                return entry[1]
+        for entry in [entry for entry in self._kept if entry.key == key]:
+            verdict = entry.program.watch.verdict(self._moving)
+            if verdict is Verdict.HOLDS and entry.program.holds_for(inputs):
+                return entry.program
             if verdict is not Verdict.OTHER_NUMBERS:
                 self._kept.remove(entry)
         return None

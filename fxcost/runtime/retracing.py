@@ -43,6 +43,7 @@ class Retracer:
             passes=tuple(map(self._as_planned, self._passes(recipe, passes))),
         )
         self._as_written, self.own_rewrites = without_own_rewrites(self.recipe)
+        self.has_users_passes = bool(self._as_written.passes)  # which may keep the graphs that they are given
 
     def _as_planned(self, rewrite: Pass) -> Pass:
         """The weights stay where the plan put them, whatever the inputs."""

@@ -11,30 +11,21 @@ from fxcost.ir.tape import STATE_KINDS, Value, ancestors
 from fxcost.planner.events import Events
 from fxcost.records.plan import ACTION_KINDS
 from fxcost.runtime.failures import StageFailed
+from fxcost.runtime.stage_forms import Sized
 from fxcost.stages.dataflow import Crossing, StageContents, wire_order
-from fxcost.stages.deferral import Deferral
 from fxcost.torch_compat.pipelining import Around, Failure, Message, Schedule, Stage, Task, Tensors
 
 
 class StageGraph:
     """One stage of one trace."""
 
-    def __init__(
-        self,
-        index: int,
-        graph: fx.GraphModule,
-        contents: StageContents,
-        last: bool,
-        deferral: Deferral,
-        home: torch.device,
-        overlaps: Sequence[int],
-    ) -> None:
-        """`home` is the tape's, and `overlaps` is for `StageUnits`."""
-        self.overlaps = overlaps
-        self.index, self._graph, self._inputs = index, graph, contents.inputs
-        self._last, self._deferral = last, deferral
+    def __init__(self, index: int, sized: Sized, contents: StageContents, last: bool, home: torch.device) -> None:
+        """`home` is the tape's."""
+        self.index, self._sized, self._inputs, self._last = index, sized, contents.inputs, last
+        self._graph, self._deferral, self.overlaps = sized.module
+        self.calls = 0 if sized.is_reused else len(contents.steps)  # that it alone keeps in memory
         # Calling a graph module drops an error's traceback, which tells the node that raised it. `forward` does not.
-        for module in graph.modules():
+        for module in () if sized.is_reused else self._graph.modules():
             regions = {name: child for name, child in module.named_children() if isinstance(child, fx.GraphModule)}
             vars(module).update({name: region.forward for name, region in regions.items()})
         self._received = tuple(_message(each, home) for each in contents.received)
@@ -47,6 +38,7 @@ class StageGraph:
             outputs = self._graph.forward(*received, *(inputs[value] for value in self._inputs))
             return finish(outputs) if self._last else outputs
 
+        self._sized.activate()
         return Task(run, self._received, self._sent, self._deferral)
 
 
