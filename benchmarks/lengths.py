@@ -3,22 +3,27 @@
 python -m benchmarks.lengths [--quick] [--peer FOLDER]
 
 A 12-layer Llama trains on two CPU processes, on padded batches of 200 distinct lengths in a random order. FOLDER holds
-another version of fxcost, such as a checkout of the last release, which then runs the same. Times are the processor
-seconds of the first rank, which are less disturbed by other work than the clock's.
+another version of fxcost, such as a checkout of the last release, and the two then take turns at each step. Times are
+the processor seconds of the first rank, which are less disturbed by other work than the clock's.
 """
 
 import argparse
+import contextlib
 import itertools
-import json
 import os
 import random
 import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from multiprocessing.connection import Client, Connection, Listener
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 import transformers
 
 import fxcost
@@ -27,13 +32,20 @@ from fxcost.runtime.launch import run_locally
 BATCH, SHORTEST, VOCABULARY = 4, 8, 256
 
 
+class Step(NamedTuple):
+    seconds: float
+    traces: int
+    peak_memory: int  # of the process so far, in bytes
+
+
 def padded(length: int) -> dict[str, torch.Tensor]:
     ids = torch.randint(VOCABULARY, (BATCH, length))
     mask = torch.arange(length) < torch.randint(length // 2, length + 1, (BATCH, 1))
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
 
 
-def one_rank(count: int, layers: int) -> dict[str, float]:
+def one_rank(address: str, longest: int, layers: int) -> None:
+    """Takes a step for each length that it is sent, until that is 0."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": VOCABULARY}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes))
@@ -44,27 +56,36 @@ def one_rank(count: int, layers: int) -> dict[str, float]:
 
     model.register_forward_pre_hook(count_forward)
     choices = {"ranks": 2, "microbatches": 2, "schedule": "1f1b", "device": "cpu", "measurements": None}
-    pipe = fxcost.plan(model, kwargs=padded(SHORTEST + count), **choices).pipeline(model)
-
-    def seconds(length: int) -> float:
-        batch, start = padded(length), time.process_time()
+    pipe = fxcost.plan(model, kwargs=padded(longest), **choices).pipeline(model)
+    driver = Client(address) if dist.get_rank() == 0 else None
+    while True:
+        lengths = [driver.recv() if driver else 0]
+        dist.broadcast_object_list(lengths)
+        if not lengths[0]:
+            return
+        batch, before, start = padded(lengths[0]), next(forwards), time.process_time()
         pipe.step(kwargs=batch)
-        return time.process_time() - start
+        seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        if driver:
+            driver.send((seconds, next(forwards) - before - 1, peak if sys.platform == "darwin" else peak * 1024))
 
-    lengths = random.Random(0).sample(range(SHORTEST, SHORTEST + count), count)
-    seconds(SHORTEST + count)
-    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    pairs = [(seconds(length), seconds(length)) for length in lengths]
-    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory
-    before = next(forwards)
-    again = [seconds(length) for length in lengths]
-    return {
-        "step": statistics.mean(known for _, known in pairs),
-        "new": statistics.mean(first - known for first, known in pairs),
-        "again": statistics.mean(again),
-        "traces": next(forwards) - before - 1,
-        "grown": grown / (2**20 if sys.platform == "darwin" else 2**10),
-    }
+
+def steps_of(folders: list[str], lengths: list[int], layers: int) -> list[list[Step]]:
+    """For the fxcost in each folder, a step at each length."""
+    with contextlib.ExitStack() as stack:
+        address = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "socket")
+        listener, versions = stack.enter_context(Listener(address)), list[Connection]()
+        for folder in folders:
+            command = [sys.executable, __file__, "--serve", address, str(max(lengths)), str(layers)]
+            stack.enter_context(subprocess.Popen(command, env=os.environ | {"PYTHONPATH": folder}))
+            versions.append(listener.accept())
+            stack.callback(versions[-1].send, 0)
+        steps: list[list[Step]] = [[] for _ in folders]
+        for length in lengths:
+            for version, own in zip(versions, steps, strict=True):
+                version.send(length)
+                own.append(Step(*version.recv()))
+    return steps
 
 
 def main() -> None:
@@ -72,24 +93,26 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="6 lengths of a 2-layer model")
     parser.add_argument("--lengths", type=int, default=200)
     parser.add_argument("--peer", help="a folder that holds another fxcost")
-    parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    size = (6, 2) if options.quick else (options.lengths, 12)
-    rows = {"this version": run_locally(one_rank, 2, *size, start_method="fork")[0]}
-    if options.json:
-        return print(json.dumps(rows["this version"]))
+    if options.serve:
+        run_locally(one_rank, 2, options.serve[0], *map(int, options.serve[1:]), start_method="fork")
+        return
+    count, layers = (6, 2) if options.quick else (options.lengths, 12)
+    epoch = random.Random(0).sample(range(SHORTEST, SHORTEST + count), count)
+    lengths = [SHORTEST + count, *(length for length in epoch for _ in range(2)), *epoch]  # the first warms up
+    folders = {"this version": str(Path(fxcost.__file__).parents[1])}
+    folders |= {"the peer": options.peer} if options.peer else {}
+    print(f"{count:>4} lengths    a step   a new length adds   second epoch: a step  traces   peak memory grew by")
+    added = []
+    for name, steps in zip(folders, steps_of(list(folders.values()), lengths, layers), strict=True):
+        epochs = steps[1 : 2 * count + 1 : 2], steps[2 : 2 * count + 1 : 2], steps[-count:]
+        new, known, again = (statistics.mean(step.seconds for step in each) for each in epochs)
+        traces, grown = sum(step.traces for step in epochs[2]), steps[-1].peak_memory - steps[0].peak_memory
+        print(f"{name:<14}{known:6.3f} s{new - known:18.3f} s{again:21.3f} s{traces:8}{grown / 2**20:18.0f} MiB")
+        added.append(new - known)
     if options.peer:
-        command = [sys.executable, __file__, "--json", "--quick" if options.quick else f"--lengths={options.lengths}"]
-        printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": options.peer}, text=True)
-        rows["the peer"] = json.loads(printed.splitlines()[-1])
-    print(f"{size[0]} lengths     a step   a new length adds   second epoch: a step, traces   peak memory grew by")
-    for name, row in rows.items():
-        print(
-            f"{name:<14}{row['step']:6.3f} s{row['new']:18.3f} s{row['again']:21.3f} s{row['traces']:8}"
-            f"{row['grown']:18.0f} MiB"
-        )
-    if options.peer:
-        print(f"A new length costs {rows['this version']['new'] / rows['the peer']['new']:.2f} of the peer's.")
+        print(f"A new length adds {added[0] / added[1]:.2f} of what it does for the peer.")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
-from huggingface_hub import hf_hub_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import fxcost
@@ -34,7 +33,7 @@ held_out, rows = {"input_ids": rows[:BATCH], "labels": rows[:BATCH]}, rows[BATCH
 with fxcost.MetaTensorMode():
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(NAME, use_cache=False)).train()
 plan = fxcost.plan(model, kwargs=held_out, ranks=dist.get_world_size())
-pipe = plan.pipeline(model, weights=hf_hub_download(NAME, "model.safetensors"))
+pipe = plan.pipeline(model, weights=NAME)
 optimizer = torch.optim.AdamW(pipe.parameters(), lr=1e-4)
 
 

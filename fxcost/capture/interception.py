@@ -15,8 +15,8 @@ from fxcost.capture.patches import Patches
 from fxcost.capture.recorder import Recorder
 from fxcost.errors import TraceError
 from fxcost.ir import sources
+from fxcost.ir.effects import op_label
 from fxcost.ir.signatures import Lengths
-from fxcost.ir.tape import op_label
 from fxcost.probing import stand_ins
 from fxcost.torch_compat import internals
 

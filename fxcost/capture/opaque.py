@@ -6,10 +6,10 @@ import torch
 
 from fxcost.capture.evaluation import Evaluator
 from fxcost.ir import trees
-from fxcost.ir.effects import Effect, NeedsValues
+from fxcost.ir.effects import Effect, NeedsValues, op_label
 from fxcost.ir.signatures import Signature
 from fxcost.ir.specs import TensorSpec
-from fxcost.ir.tape import Value, op_label
+from fxcost.ir.tape import Value
 from fxcost.probing import stand_ins
 from fxcost.probing.forward import evaluate
 from fxcost.probing.sandbox import Sandbox

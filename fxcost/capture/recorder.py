@@ -16,16 +16,17 @@ from fxcost.capture.inventory import Inventory
 from fxcost.capture.opaque import evaluate_for_real
 from fxcost.errors import FxcostError, TraceError
 from fxcost.ir import graph_ops, sources, trees
-from fxcost.ir.effects import Effect, NeedsValues, Result
+from fxcost.ir.effects import Effect, NeedsValues, Result, op_label
 from fxcost.ir.quantised import Quantised
 from fxcost.ir.signatures import Backend, Mode, Signature, allowed_attention, freeze, has_live_numbers
-from fxcost.ir.tape import SHAPE_ONLY, Region, Scope, Source, Step, Storage, Value, op_label
+from fxcost.ir.tape import SHAPE_ONLY, Region, Scope, Source, Step, Storage, Value
 from fxcost.probing.forward import evaluate
 from fxcost.records import limits
 from fxcost.torch_compat import internals
 
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _CPU = torch.device("cpu")
+_PLAIN_MODES = {False: Mode(grad=False), True: Mode()}
 _WAY_OUT = (
     "Give the model real weights and a real example (--real on the command line), so that the value can be computed "
     "and guarded; or pass the module in `opaque=`, with its cost in `rules=`."
@@ -39,6 +40,7 @@ def _quantised(inputs: list[Value]) -> tuple[tuple[int, Quantised], ...]:
 class Recorder:
     def __init__(self, home: torch.device, backend: Backend, root: Scope) -> None:
         self.home, self.backend = home, backend
+        self._kinds = home.type, backend.kind
         self.steps: list[Step] = []
         self.inventory = Inventory(home)
         self.evaluator = Evaluator(home)
@@ -209,7 +211,9 @@ class Recorder:
 
     def _mode(self, func: Callable[..., Any]) -> Mode:
         # A trace for CUDA on the CPU has two autocast flags. The model switches autocast by changing either.
-        kinds = [kind for kind in (self.home.type, self.backend.kind) if torch.is_autocast_enabled(kind)]
+        kinds = list(filter(torch.is_autocast_enabled, self._kinds))
+        if not kinds and func is not _ATTENTION:
+            return _PLAIN_MODES[torch.is_grad_enabled()]
         enabled = len(kinds) == 2 if self.under_autocast else bool(kinds)
         dtype = torch.get_autocast_dtype(kinds[0]) if enabled else None
         return Mode(torch.is_grad_enabled(), dtype, allowed_attention() if func is _ATTENTION else None)
@@ -251,7 +255,7 @@ class Recorder:
         return TraceError(f"{self.where()} needs a tensor's values for {reader}, but {cause}. {_WAY_OUT}")
 
     def _source(self) -> Source:
-        return self.source or sources.nearest(sources.callers(self.outermost))
+        return self.source or sources.nearest_caller(self.outermost)
 
     def _device(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Value]) -> torch.device:
         asked = kwargs.get("device")
@@ -280,7 +284,7 @@ class Recorder:
             )
         if len(self.steps) % fallbacks.CHECK_EVERY == fallbacks.CHECK_EVERY - 1:
             fallbacks.refuse_long_loop(self.steps, self.inventory.instances)
-        name = self.node or op_label(effect.signature.func)
+        name = self.node or effect.op
         count = self._names[name] = self._names.get(name, -1) + 1
         sets_autocast = effect.signature.mode.autocast is not None
         sets_autocast = sets_autocast or internals.autocast_depth() > self.autocast_depth

@@ -2,6 +2,7 @@
 
 import collections
 import numbers
+import operator
 import random
 import types
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from fxcost.ir.tape import Assignment
 from fxcost.ir.trees import is_machinery
 
 _DEPTH = 5
+_TABLES = {dict, set, collections.OrderedDict}
 _PLAIN = {int, float, str, bool, type(None), torch.nn.Parameter, torch.Tensor}
 
 
@@ -44,7 +46,10 @@ class Snapshot:
         else:
             return
         for child in children if depth else ():
-            if type(child) not in _PLAIN:
+            kind = type(child)
+            if kind in _TABLES and not child:  # as a dozen of each module's are
+                self._empty.append(child)
+            elif kind not in _PLAIN:
                 self.add(child, depth - 1)
 
     def drew_from_python(self) -> bool:
@@ -59,7 +64,7 @@ class Snapshot:
 
     def flipped_flag(self) -> str | None:
         """The name of a boolean attribute that forward changed, as in `self.initialised = True`."""
-        for container, copy in self._filled:
+        for container, copy in self._changed():
             for name, before in copy.items() if isinstance(copy, dict) else ():
                 if type(before) is bool and container.get(name) is (not before):
                     return str(name)
@@ -67,7 +72,7 @@ class Snapshot:
 
     def changed_numbers(self) -> tuple[Assignment, ...]:
         """The attributes that held a number and now hold another, as after `self.calls += 1`."""
-        pairs = ((container, copy) for container, copy in self._filled if isinstance(copy, dict))
+        pairs = ((container, copy) for container, copy in self._changed() if isinstance(copy, dict))
         return tuple(
             Assignment(container, name, now)
             for container, copy in pairs
@@ -77,8 +82,8 @@ class Snapshot:
 
     def new_items(self) -> Iterator[Any]:
         """What is in the containers that forward changed, and in the lists, tuples and dicts among that."""
-        pending = [container for container in self._empty if container]
-        pending += [now for now, before in self._filled if len(now) != len(before) or not _unchanged(now, before)]
+        pending = list(filter(None, self._empty))
+        pending += [now for now, _ in self._changed()]
         seen = self._seen | set(map(id, self._empty))
         while pending:
             container = pending.pop()
@@ -89,14 +94,15 @@ class Snapshot:
                     seen.add(id(item))
                     pending.append(item)
 
+    def _changed(self) -> list[tuple[Any, Any]]:
+        return [(now, before) for now, before in self._filled if len(now) != len(before) or not _unchanged(now, before)]
+
     def restore(self) -> None:
-        for container in self._empty:
-            if container:
-                container.clear()
-        for container, copy in self._filled:
-            if len(container) != len(copy) or not _unchanged(container, copy):
-                container.clear()
-                (container.extend if isinstance(container, list | collections.deque) else container.update)(copy)
+        for container in filter(None, self._empty):
+            container.clear()
+        for container, copy in self._changed():
+            container.clear()
+            (container.extend if isinstance(container, list | collections.deque) else container.update)(copy)
         if self.drew_from_python():
             random.setstate(self._random[0])
             numpy.random.set_state(self._random[1])
@@ -110,8 +116,8 @@ def is_number(item: object) -> bool:
 
 def _unchanged(container: Any, copy: Any) -> bool:
     if isinstance(container, dict):
-        return all(key in copy and copy[key] is item for key, item in container.items())
-    return all(now is before for now, before in zip(container, copy, strict=True))
+        return all(map(operator.is_, container, copy)) and all(map(operator.is_, container.values(), copy.values()))
+    return all(map(operator.is_, container, copy))
 
 
 def _is_stateful(item: Any) -> bool:

@@ -84,3 +84,12 @@ class Effect:
     answers: tuple[Inferred, ...]  # what it learnt from real data
     from_real_run: bool = False
     cache: dict[Any, Any] = dataclasses.field(default_factory=dict)  # what later layers work out from it
+    op: str = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self.op = op_label(self.signature.func)
+
+
+def op_label(func: Any) -> str:
+    name = getattr(func, "__name__", type(func).__name__).partition(".")[0]
+    return name.strip("_") if name.startswith("__") else name

@@ -127,7 +127,9 @@ def freeze(item: Any, slot: Callable[[torch.Tensor], int], home: torch.device | 
     if kind in _LITERALS:
         return item
     if kind is tuple or kind is list:
-        return (kind, *[freeze(part, slot, home) for part in item])
+        return (kind, *[part if type(part) is int else freeze(part, slot, home) for part in item])
+    if kind is dict and not item:
+        return (dict,)
     if isinstance(item, torch.Tensor):
         return ("tensor", slot(item))
     if kind is float or kind is bool or kind is complex:

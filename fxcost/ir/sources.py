@@ -40,11 +40,17 @@ def nearest(frames: Iterable[tuple[CodeType, int]]) -> Source:
     return best
 
 
-def callers(outermost: FrameType | None) -> Iterable[tuple[CodeType, int]]:
-    frame: FrameType | None = sys._getframe(2)
+def nearest_caller(outermost: FrameType | None) -> Source:
+    """`nearest` of the running frames. Only theirs that count are asked for a line, which is slow."""
+    best, frame = NOWHERE, sys._getframe(1).f_back
     while frame is not None and frame is not outermost:
-        yield frame.f_code, frame.f_lineno
+        if rank := _rank(frame.f_code.co_filename):
+            if rank == 2 or best is NOWHERE:
+                best = Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+            if rank == 2:
+                break
         frame = frame.f_back
+    return best
 
 
 def local_of(function: Any, name: str) -> Any:

@@ -108,7 +108,7 @@ class Step:
 
     @property
     def op(self) -> str:
-        return op_label(self.func)
+        return self.effect.op
 
     @property
     def module(self) -> str:
@@ -116,7 +116,7 @@ class Step:
 
     @property
     def writes(self) -> tuple[Value, ...]:
-        return tuple(self.inputs[index] for index in self.effect.writes)
+        return tuple(self.inputs[index] for index in self.effect.writes) if self.effect.writes else ()
 
     @property
     def is_guard(self) -> bool:
@@ -224,8 +224,3 @@ def ancestors(steps: Iterable[Step | None]) -> list[Step]:
             found.add(step)
             pending += [value.producer for value in step.inputs]
     return sorted(found, key=lambda step: step.index)
-
-
-def op_label(func: Any) -> str:
-    name = getattr(func, "__name__", type(func).__name__).partition(".")[0]
-    return name.strip("_") if name.startswith("__") else name

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxcost.ir.effects import FOREIGN, Effect, Event
+from fxcost.ir.effects import FOREIGN, Effect, Event, op_label
 from fxcost.ir.specs import OpCall, TensorSpec
-from fxcost.ir.tape import op_label
 from fxcost.probing import stand_ins
 from fxcost.probing.forward import make_inputs, run_forward
 from fxcost.probing.sandbox import Sandbox, SandboxTensor

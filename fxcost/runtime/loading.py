@@ -38,30 +38,31 @@ class Loading:
         self.sources: dict[str, Stored] = {}  # by the model's names
         self.base: str | None = None  # a name or folder from which `from_pretrained` would load the same
         self.new: list[str] = []  # what the files lack, but for adapters
+        self._keeps_base = False  # only an adapter is loaded
         self._found_in(weights)
         ties: dict[int, list[str]] = {}
         for name, tensor in state.items():
             ties.setdefault(id(tensor), []).append(name)
         saved = set(map(unwrapped, self._model.state_dict()))
         for names in ties.values():
-            source = next((self._checked(name) for name in names if name in self.sources), None)
-            if source is None and (isinstance(state[names[0]], torch.nn.Parameter) or unwrapped(names[0]) in saved):
-                source = self._new(names, seed)
-            self.sources |= dict.fromkeys(names, source) if source else {}
+            self.sources |= dict.fromkeys(names, source) if (source := self._one_source(names)) else {}
+        in_base = {adapters.base_name(name): source for name, source in self.sources.items()}
+        for names in (names for names in ties.values() if names[0] not in self.sources):
+            if isinstance(state[names[0]], torch.nn.Parameter) or unwrapped(names[0]) in saved:
+                # An adapter's own copy of a tied head starts as that head does.
+                source = in_base.get(adapters.base_name(names[0])) or self._new(names[0], seed)
+                self.sources |= dict.fromkeys(names, source) if source else {}
 
     def warning(self) -> str | None:
         names = list(dict.fromkeys(self.new))
         more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
         listed = ", ".join(names[:_MOST_LISTED]) + more
-        return (
-            f"{self._weights} lacks these, which are newly initialised and need training: {listed}." if names else None
-        )
+        return f"{self._weights} lacks these, which are newly initialised: {listed}." if names else None
 
     def _found_in(self, weights: PathLike) -> None:
         path, adapter = weight_files.locate(weights), {}
         path = path.parent if path.name == ADAPTER_WEIGHTS and self._peft else path
         holds_adapter = (path / ADAPTER_WEIGHTS).exists() and (path / ADAPTER_CONFIG).exists()
-        self._keeps_base = False
         if holds_adapter and self._peft:
             base, adapter = adapters.checked_base(self._peft, path), self._adapter_in(path)
             if not weight_files.model_files(path):
@@ -103,7 +104,8 @@ class Loading:
         if not any(tensor.is_floating_point() and tensor.element_size() == 1 for tensor in self._state.values()):
             files = weight_files.with_scales(files, path)
         prefix, inner = self._inner or ("base_model.model." if self._peft else "", None)
-        in_base = {name: adapters.base_name(unwrapped(name)).removeprefix(prefix) for name in self._state}
+        inside = (name for name in self._state if unwrapped(name).startswith(prefix))
+        in_base = {name: adapters.base_name(unwrapped(name)).removeprefix(prefix) for name in inside}
         made = files if inner is None else {}
         for conversion in conversions.conversions_for(inner, set(in_base.values()), files) if inner else ():
             try:
@@ -112,12 +114,28 @@ class Loading:
                 raise FormatError(
                     f"The tensors in {path} do not make up {conversion.name} ({error}). Give the weights of this model."
                 ) from error
-        # The model's own name counts where no conversion claims it, as in a checkpoint of an adapted model.
-        found = {
-            name: (files.get(unwrapped(name)) if unwrapped(name) != base else None) or made.get(base)
-            for name, base in in_base.items()
-        }
+        found = {}
+        for name in self._state:
+            own = unwrapped(name)
+            if name in in_base and in_base[name] == own:
+                found[name] = made.get(own)
+            else:  # its whole name comes first, as in a checkpoint of an adapted model
+                found[name] = files.get(own) or made.get(in_base.get(name, ""))
         return {name: stored for name, stored in found.items() if stored}
+
+    def _one_source(self, tied: Sequence[str]) -> Stored | None:
+        """`from_pretrained` would undo a tie whose tensors differ in the files. A plan has been made with it."""
+        found = {name: self._checked(name) for name in tied if name in self.sources}
+        if not found:
+            return None
+        (first, source), *others = found.items()
+        for name, other in others:
+            if other is not source and not _look_alike(source, other):
+                raise FormatError(
+                    f"{first} and {name} are tied in the model, and differ in {self._weights}. "
+                    f"Give {name} a parameter of its own before planning."
+                )
+        return source
 
     def _checked(self, name: str) -> Stored:
         stored, tensor = self.sources[name], self._state[name]
@@ -130,16 +148,19 @@ class Loading:
             )
         return stored
 
-    def _new(self, names: Sequence[str], seed: int) -> Stored | None:
+    def _new(self, name: str, seed: int) -> Stored | None:
         """A head, a pooler or an adapter may be new. A missing part of a block means the weights of another model."""
-        name, tensor = names[0], self._state[names[0]]
+        tensor = self._state[name]
         if self._keeps_base:
             return None
         layer = adapters.layer_of(self._model, name) if self._inner or self._peft else None
         if layer is None:
-            if not (self._inner and self.sources) or self._is_in_a_block(name):
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            if not (self._inner and self.sources) or (is_parameter and self._is_in_a_block(name)):
                 raise FormatError(f"{self._weights} has no tensor named {name}. Give the weights of this model.")
             self.new.append(adapters.base_name(unwrapped(name)).removeprefix(self._inner[0]))
+            if not is_parameter:
+                return None  # it is as it was built
         elif _MAGNITUDE in name:
             weight = self.sources[f"{name.partition(_MAGNITUDE)[0]}.base_layer.weight"]
             return Stored(tuple(tensor.shape), functools.partial(_magnitudes, weight, layer, tensor.shape))
@@ -151,6 +172,8 @@ class Loading:
     def _is_in_a_block(self, name: str) -> bool:
         assert self._inner is not None
         prefix, inner = self._inner
+        if any(re.search(pattern, name) for pattern in inner._keys_to_ignore_on_load_missing or ()):
+            return False
         body = prefix if inner.base_model is inner else f"{prefix}{inner.base_model_prefix}."
         return unwrapped(name).startswith(body) and bool(_IN_A_BLOCK.search(unwrapped(name).removeprefix(prefix)))
 
@@ -163,6 +186,14 @@ def _pretrained_in(model: torch.nn.Module) -> tuple[str, Any] | None:
         if conversions.is_pretrained(module) and not any(prefix.startswith(outer) for outer, _ in found):
             found.append((prefix, module))
     return found[0] if len(found) == 1 else None
+
+
+def _look_alike(one: Stored, other: Stored) -> bool:
+    """By their middle rows, since every process asks."""
+    row = Box.around(one.shape)
+    if one.shape and one.shape[0] > 1:
+        row = Box((one.shape[0] // 2, *row.offsets[1:]), (1, *row.sizes[1:]))
+    return torch.allclose(one.read(row).float(), other.read(row).float(), rtol=0, atol=0, equal_nan=True)
 
 
 def _magnitudes(weight: Stored, layer: Any, shape: torch.Size, box: Box) -> torch.Tensor:

@@ -4,6 +4,7 @@ Axes with one label run side by side, so cutting them all cuts the call. An axis
 along. A label that no result has is summed or averaged over if the rule says so. An op without a rule is never trusted.
 """
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 from fxcost.costs.counts.registry import RULES
 from fxcost.costs.counts.rules import pointwise
 from fxcost.ir.specs import OpCall, TensorSpec
-from fxcost.torch_compat.internals import op_name
+from fxcost.torch_compat.internals import OpOverload, op_name
 
 Labels = tuple[int | None, ...]
 
@@ -33,7 +34,12 @@ _MEAN, _SUM = 1, 2  # the `reduction` of a loss
 
 def name_of(call: OpCall) -> str:
     """Without `aten::`, and an in-place op under its plain name. A stand-in for `grouped_mm` has its name."""
-    name = op_name(call.op).removeprefix("aten::")
+    return _plain_name(call.op)
+
+
+@functools.cache
+def _plain_name(op: OpOverload) -> str:
+    name = op_name(op).removeprefix("aten::")
     if name.partition("::")[2].startswith("grouped_mm"):
         return "_grouped_mm"
     return name if name.endswith("__") else name.removesuffix("_")

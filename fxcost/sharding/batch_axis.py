@@ -67,12 +67,19 @@ class BatchAxis:
         self._reductions: dict[Value, Step] = {}  # where each averaged value lost the axis
         self._row_weights: dict[Hashable, Weight] = {}  # of a mean over the rows that have this source
         self._comparisons: dict[Hashable, twins.Comparison] = {}
+        self._guessed: set[Step | None] = set()
+        self._plain: dict[Hashable, list[Placement]] = {}  # the results of calls that needed no patch and no weight
 
     def follow(self, steps: Sequence[Step], needed: set[Value]) -> None:
         """`steps` are in order. Of their results, only the `needed` ones matter."""
         for step in steps:
             inputs = [self.placed.get(value, SAME) for value in step.inputs]
             twin = self._pairing.twins.get(step)
+            key = twin and step not in self._pairing.looped and (step.effect, twin.effect, *inputs)
+            if twin and (results := self._plain.get(key)) is not None and self._is_plain(step, twin):
+                self.twin.update(zip(step.outputs, twin.outputs, strict=True))
+                self.placed.update(zip(step.outputs, results, strict=True))
+                continue
             owned = any(isinstance(each, Owned) for each in inputs)
             if (owned or any(value in self.sums for value in step.inputs)) and self._add_up(step, twin):
                 continue
@@ -82,6 +89,32 @@ class BatchAxis:
                 self._collect(step, twin)
             else:
                 self._follow_pair(step, twin, needed)
+                if twin and key and self._was_plain(step, twin, inputs):
+                    self._plain[key] = [self.placed[value] for value in step.outputs]
+
+    def _is_plain(self, step: Step, twin: Step) -> bool:
+        """Whether its inputs are proved twins of the twin's, so that their placements say all there is to know."""
+        for value, own in zip(step.inputs, twin.inputs, strict=False):
+            known = self.twin.get(value, value)
+            if known is not own and not twins.same_value(known, own):
+                return False
+            if value in self.unproven or value in self.from_whole:
+                return False
+        return True
+
+    def _was_plain(self, step: Step, twin: Step, inputs: Sequence[Placement]) -> bool:
+        """Whether the same call in the next layer can take its results, which saves most of a deep model's proof."""
+        placements = (*inputs, *(self.placed.get(value) for value in step.outputs))
+        return (
+            step not in self.findings
+            and step not in self.patches
+            and (len(step.inputs), len(step.outputs)) == (len(twin.inputs), len(twin.outputs))
+            and all(isinstance(each, Same) or (isinstance(each, Split) and not each.rows) for each in placements)
+            and self.unproven.isdisjoint(step.outputs)
+            and self.from_whole.isdisjoint(step.outputs)
+            and step not in self._guessed
+            and self._is_plain(step, twin)
+        )
 
     def resolve(self, value: Value, twin: Value) -> bool:
         """Whether `twin` is the value's twin. One that has none yet, after a finding or a loop, takes this one."""
@@ -250,6 +283,7 @@ class BatchAxis:
     def _guess(self, value: Value, twin: Value | None) -> None:
         """What follows from the inputs alone need not be proved: each part can be handed the whole batch's."""
         self.unproven.add(value)
+        self._guessed.add(value.producer)
         self.placed[value] = _by_shape(value, twin, self._cut) if twin else Mixed(Reason.DIFFERS)
         if twin:
             self.twin[value] = twin

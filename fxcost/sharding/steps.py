@@ -8,10 +8,9 @@ from typing import NamedTuple
 import torch
 
 from fxcost.ir import graph_ops
-from fxcost.ir.effects import FOREIGN, Effect
+from fxcost.ir.effects import FOREIGN, Effect, op_label
 from fxcost.ir.signatures import ArgumentBuilder
 from fxcost.ir.specs import OpCall
-from fxcost.ir.tape import op_label
 from fxcost.sharding.axes import Labels, is_mask, name_of, reduced_loss
 from fxcost.sharding.calls import PICKS, follow_call
 from fxcost.sharding.indexing import CHOSEN_HERE

@@ -149,7 +149,7 @@ class Dataflow:
                 if value.storage in self.written and (value.storage.kind != "input" or value.producer is None):
                     touched[value.storage].append(at)
                 # A copy that is sent is dense, so an op that would have copied it returns an alias.
-                loose = value in self.born and not value.spec.dense
+                loose = self.written and value in self.born and not value.spec.dense
                 if loose and any(
                     out.storage in self.written and out.storage is not value.storage for out in step.outputs
                 ):

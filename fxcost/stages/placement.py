@@ -8,7 +8,6 @@ each parameter in its stage.
 import bisect
 import hashlib
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -76,10 +75,11 @@ def place(ops: Sequence[tuple[str, str]], planned: Sequence[PlannedStage | Stage
     keys = _keys((step.module, step.op) for step in steps)
     found = {key: flow.position[step] for key, step in zip(keys, steps, strict=True) if step in flow.position}
     # A module whose ops all have other names now, as a head has that is not taken in pieces, is still in its place.
-    known = {module for module, _, _ in found.keys() & set(_keys(ops))}
+    planned_keys = _keys(ops)
+    known = {module for module, _, _ in found.keys() & set(planned_keys)}
     renamed = {step.module: flow.position[step] for step in reversed(flow.ops) if step.module not in known}
     following = [count]  # for each planned op, the position of the first from there on that is still here
-    for key in reversed(_keys(ops)):
+    for key in reversed(planned_keys):
         following.append(found.get(key, min(renamed.get(key[0], count), following[-1])))
     following.reverse()
 
@@ -126,11 +126,11 @@ def regions_within(
 
 
 def _keys(ops: Iterable[tuple[str, str]]) -> list[tuple[str, str, int]]:
-    seen: Counter[tuple[str, str]] = Counter()
+    seen: dict[tuple[str, str], int] = {}
     keys = []
     for op in ops:
-        keys.append((*op, seen[op]))
-        seen[op] += 1
+        count = seen[op] = seen.get(op, -1) + 1
+        keys.append((*op, count))
     return keys
 
 

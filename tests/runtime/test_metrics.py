@@ -128,7 +128,8 @@ def _on_meshes():
     ]
     batches[1][1][:2, 2:] = -100
     x, labels = batches[dist.get_rank()]
-    plan = make_plan(model, X[:, None], loss_fn=with_numbers, target=LABELS[:, None], data_parallel=2, microbatches=2)
+    longest, target = (torch.cat([tensor, tensor]) for tensor in batches[1])
+    plan = make_plan(model, longest, loss_fn=with_numbers, target=target, data_parallel=2, microbatches=2)
     pipe = plan.pipeline(model, local_batches=True)
     with our_warnings() as warned:
         pipe.step(x, target=labels)

@@ -125,6 +125,32 @@ def test_weights_of_another_model_or_of_none_are_refused(tmp_path, alone):
             pipeline(on_meta(kind, tmp_path, **settings), weights)
 
 
+def test_a_tie_that_the_files_do_not_have_is_refused(tmp_path, alone):
+    kind = type(saved(hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER)), tmp_path))
+    with pytest.raises(fxcost.FxcostError, match="are tied in the model, and differ"):
+        pipeline(on_meta(kind, tmp_path, tie_word_embeddings=True), tmp_path)
+
+
+def test_a_module_around_a_pretrained_model_and_an_adapters_copy_of_a_tied_head(tmp_path, alone):
+    peft, expected = pytest.importorskip("peft"), saved(MODELS["llama"](), tmp_path)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", modules_to_save=["lm_head"], target_modules=["embed_tokens"])
+    adapted = peft.get_peft_model(on_meta(type(expected), tmp_path), config)
+    torch.testing.assert_close(pipeline(adapted, tmp_path).evaluate((), TEXT), expected(**TEXT).loss)
+
+    class Scorer(torch.nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.body, self.norm = hf.LlamaModel(config), torch.nn.LayerNorm(16)
+
+        def forward(self, input_ids, labels):
+            return self.norm(self.body(input_ids).last_hidden_state).mean()
+
+    with our_warnings() as warned:
+        state = pipeline(on_meta(Scorer, tmp_path), tmp_path).state_dict()
+    assert warned[-1].endswith(": norm.weight, norm.bias.") and torch.equal(state["norm.weight"], torch.ones(16))
+    assert torch.equal(state["body.norm.weight"], expected.model.norm.weight)
+
+
 def test_a_name_that_is_no_path_is_downloaded(tmp_path, alone):
     expected = saved(MODELS["llama"](), tmp_path)
     with mock.patch("huggingface_hub.snapshot_download", side_effect=[str(tmp_path), OSError("404")]) as download:
