@@ -1,6 +1,7 @@
 """`EstimateTime`: how long each node takes on a device."""
 
 import collections
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import fx
@@ -65,13 +66,13 @@ class EstimateTime(PassBase):
         annotations.label_nodes(graph_module, "time", zip(estimate.tape.steps, estimate.timings, strict=True), Timing())
         return PassResult(graph_module, False)
 
-    def estimate(self, graph_module: fx.GraphModule) -> TimeEstimate:
-        """The times, without writing them on the graph."""
+    def estimate(self, graph_module: fx.GraphModule, order: Sequence[int] = ()) -> TimeEstimate:
+        """The times, without writing them on the graph. `order` is as for `step_times`."""
         seconds = self._store.for_planning(self._device) if self._store else {}
         if (own := annotations.peek(graph_module, "MeasureHotOps")) and own.hardware == self._device.hardware:
             seconds = {**seconds, **own.seconds}
         clock, calls = Clock(self._device, seconds), step_calls(graph_module, self._device)
-        times = step_times(clock, calls.tape.steps, calls.forward, calls.backward, calls.recompute)
+        times = step_times(clock, calls.tape.steps, calls.forward, calls.backward, calls.recompute, order)
         memory = annotations.peek(graph_module, "EstimateMemory")
         paced = memory and clock.paced_for(memory.optimizer, memory.liveness.optimizer)
         return TimeEstimate(

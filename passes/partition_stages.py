@@ -74,10 +74,10 @@ def require_costs(graph_module: fx.GraphModule, asker: object) -> None:
 
 
 def costed_ops(
-    graph_module: fx.GraphModule, asker: object, *, others: Sequence[TimeEstimate] = (), whole: bool = False
+    graph_module: fx.GraphModule, asker: object, kinds: Sequence[TimeEstimate | None] = (None,), *, whole: bool = False
 ) -> CostedOps:
-    """The graph's ops with the times on its nodes. `others` are estimates for further kinds of device."""
-    estimates = [time_estimate(graph_module, asker, own) for own in (None, *others)]
+    """The graph's ops with an estimate of their times for each kind of device. None is the graph's own."""
+    estimates = [time_estimate(graph_module, asker, own) for own in kinds]
     times = [DeviceTimes(each.device, each.timings, each.host_exposure) for each in estimates]
     return CostedOps(estimates[0].tape, times, memory_estimate(graph_module).optimizer, whole)
 

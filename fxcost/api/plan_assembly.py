@@ -86,15 +86,15 @@ def plan_record(
     )
 
 
-def with_comparisons(record: PlanRecord, families: Sequence[tuple[Layout, CostedOps]], advice: str) -> PlanRecord:
+def with_comparisons(record: PlanRecord, families: Sequence[Layout], advice: str) -> PlanRecord:
     """`families` has the best layout of each, the chosen one among them."""
     rows = tuple(
         dataclasses.replace(
             _alternative(layout),
             family=family_of(layout.pricing.cluster.mesh),
-            why="" if layout.pricing.cluster.mesh == record.mesh else why_it_lost(layout, costed),
+            why="" if layout.pricing.cluster.mesh == record.mesh else why_it_lost(layout),
         )
-        for layout, costed in families
+        for layout in families
     )
     return dataclasses.replace(record, families=rows, explanation=f"{record.explanation} {advice}".rstrip())
 

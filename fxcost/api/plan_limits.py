@@ -30,34 +30,47 @@ def _inside_actions(layout: Layout) -> np.ndarray:
     return pricing.events.microbatches * (sharding + costs.communication)[pricing.events.stages_of, 0].sum(axis=1)
 
 
-def _shares(layout: Layout, costed: CostedOps) -> dict[str, float]:
-    """Each cause's share of the step, found by taking it away."""
-    pricing, prices, step_time, events = layout.pricing, layout.prices, layout.step_time or 1.0, layout.pricing.events
+def _shares(layout: Layout) -> dict[str, float]:
+    """Each cause's share of the step: what the step would lose if that cause alone were taken away."""
+    pricing, prices, step_time = layout.pricing, layout.prices, layout.step_time or 1.0
     free = prices._replace(
         transfers=0 * prices.transfers, replica_sum=0 * prices.replica_sum, tie_sum=0 * prices.tie_sum
     )
     between = 1 - float(pricing.step_times(free, layout.replay)[0]) / step_time
-    times, bubble = costed.chain.costs.time[0], bubble_of(layout)
-    excess = float(times.max() - times.sum() / events.stages)
-    op = min(excess * events.microbatches / step_time, bubble) if events.stages > 1 else 0.0
+    op = _gain_from_splitting(layout) / step_time
     return {
         "op": op,
         "memory": 1 - float(pricing.step_times(prices, 0 * layout.replay)[0]) / step_time,
         "link": between + float(_inside_actions(layout).mean()) / step_time,
-        "bubble": bubble - max(op, 0) - between,
+        "bubble": bubble_of(layout) - op - between,
     }
 
 
+def _gain_from_splitting(layout: Layout) -> float:
+    """The seconds that a step would gain if the longest op's excess over a fair stage went to the other stages."""
+    pricing, prices, events = layout.pricing, layout.prices, layout.pricing.events
+    times = pricing.chain.costs.time[0]
+    excess, stage = times.max() - times.sum() / events.stages, np.searchsorted(layout.cuts, times.argmax(), "right") - 1
+    if events.stages == 1 or excess <= 0:
+        return 0.0
+    durations = pricing.durations(prices, layout.replay)
+    moved = durations[stage] * excess / durations[stage, [F, B]].sum()
+    evened = durations + moved / (events.stages - 1)
+    evened[stage] = durations[stage] - moved
+    before, after = (events.finishes(each, prices.transfers).max() for each in (durations, evened))
+    return max(float(before - after), 0.0)
+
+
 def limit_of(layout: Layout, costed: CostedOps) -> tuple[str, str]:
-    """The cause that costs the largest share of the step, and the same as a sentence or two."""
-    shares = _shares(layout, costed) | {"compute": _NEGLIGIBLE}
+    """The cause whose removal would gain the most, and the same as a sentence or two, with that gain."""
+    shares = _shares(layout) | {"compute": _NEGLIGIBLE}
     pricing, times, bubble = layout.pricing, costed.chain.costs.time[0], bubble_of(layout)
     step, limits = costed.flow.ops[int(times.argmax())], pricing.cluster.limits
     fullest = int(np.argmax(np.divide(layout.peaks, limits)))
     sentences = {
         "op": f"One op, {step.op} in {step.module or 'the model'}, takes {format_seconds(times.max())}, above a "
         f"stage's fair share of {format_seconds(times.sum() / pricing.events.stages)}. More stages would not help; "
-        "splitting that op would.",
+        f"splitting that op would save {shares['op']:.0%} of the step.",
         "memory": f"Recomputation costs {shares['memory']:.0%} of the step. Rank {fullest} is the fullest, at "
         f"{format_bytes(layout.peaks[fullest])} of {format_bytes(limits[fullest])}.",
         "link": f"Transfers and collectives cost {shares['link']:.0%} of the step.",
@@ -69,11 +82,11 @@ def limit_of(layout: Layout, costed: CostedOps) -> tuple[str, str]:
     return cause, sentences[cause]
 
 
-def why_it_lost(layout: Layout, costed: CostedOps) -> str:
+def why_it_lost(layout: Layout) -> str:
     """In a few words."""
     if layout.shortfall > 0:
         return f"{format_bytes(layout.shortfall)} short"
-    shares = _shares(layout, costed)
+    shares = _shares(layout)
     names = {"op": "one long op", "memory": "recomputation", "link": "communication", "bubble": "bubble"}
     causes = sorted((cause for cause in shares if shares[cause] >= 0.005), key=shares.__getitem__, reverse=True)
     return ", ".join(f"{names[cause]} {shares[cause]:.0%}" for cause in causes[:2]) or "smaller, slower kernels"

@@ -16,6 +16,7 @@ from fxcost.planner.meshes import FAMILIES, MAX_DEVICES, Arrangement, Degrees, f
 from fxcost.planner.pricing import Pricing
 from fxcost.planner.search import BatchSharing
 from fxcost.records.limits import MAX_MICROBATCHES
+from fxcost.records.mesh import Mesh
 from fxcost.records.units import format_seconds
 from fxcost.stages.cluster import cluster_of
 
@@ -37,12 +38,15 @@ class MeshSearch:
     ) -> None:
         self._tracings, self._devices, self.choices = tracings, devices, choices
         self._batch, self._resident = batch, resident
-        self._searcher = Searcher(tracings.costed)
+        names_cuts = not isinstance(choices.split, str)  # and a sketch has no names
+        self._searcher = Searcher(tracings.costed) if names_cuts else Searcher(tracings.costed, tracings.sketch)
 
     def run(self, degrees: Degrees, progress: Callable[[float], None]) -> Found:
-        shapes = self._shapes(degrees)
+        arrangements, shapes = degrees.arrangements(self._devices[0].per_machine), self._shapes(degrees)
+        if not arrangements:
+            raise degrees.without_a_mesh()
         if not shapes:
-            fewest = min(each.mesh.data_parallel for each in degrees.arrangements(self._devices[0].per_machine))
+            fewest = min(each.mesh.data_parallel for each in arrangements)
             raise _indivisible(self._batch, fewest, self.choices.microbatches)
         self.choices = self._tracings.following_the_passes(self.choices, [shape.form for shape in shapes])
         if degrees.whole_cluster:
@@ -51,18 +55,17 @@ class MeshSearch:
         layouts = self._searcher.best(self.choices, shapes, remedy, progress=progress)
         return Found(layouts, [], self._gain_from_sharding(layouts[0]) if degrees.shard == "none" else "")
 
+    def devices_of(self, mesh: Mesh) -> list[Device]:
+        """One for each rank of its pipeline."""
+        return [*self._devices, *[self._devices[-1]] * mesh.pipeline][: mesh.pipeline]
+
     def _shapes(self, degrees: Degrees) -> list[BatchSharing]:
-        try:
-            arrangements = degrees.arrangements(self._devices[0].per_machine)
-        except UsageError:
-            if self._tracings.traced:  # these degrees are a suggestion of ours
-                return []
-            raise
+        arrangements = degrees.arrangements(self._devices[0].per_machine)
         return [shape for arrangement in arrangements for shape in self._sharings(arrangement)]
 
     def _sharings(self, arrangement: Arrangement) -> list[BatchSharing]:
         mesh, shard = arrangement
-        devices = [*self._devices, *[self._devices[-1]] * mesh.pipeline][: mesh.pipeline]
+        devices = self.devices_of(mesh)
         cluster = cluster_of(devices, self._resident, self.choices.memory_limit, mesh, regathers=shard == "full")
         counts = [n for n in _counts(self._batch, mesh.data_parallel) if self.choices.microbatches in (None, n)]
         return [BatchSharing(cluster, count, self._batch // mesh.data_parallel // count) for count in counts]
@@ -86,12 +89,16 @@ class MeshSearch:
 
     def _more_devices(self, degrees: Degrees) -> str:
         """By doubling. What needs the least memory is enough to try."""
-        given = count = degrees.devices or 1
+        given = count = tried = degrees.devices or 1
         leanest = degrees._replace(shard=degrees.shard or "full")
         while (count := 2 * count) <= min(MOST_GROWTH * given, MAX_DEVICES):
-            if self._fits(self._shapes(leanest._replace(devices=count))):
+            shapes = self._shapes(leanest._replace(devices=count))
+            if self._fits(shapes):
                 return f"{count} GPUs would do."
-        return f"Even {count // 2} GPUs would not do."
+            tried = count if shapes else tried
+        if tried == given:
+            return "The batch and the degrees that are pinned allow no mesh of more GPUs."
+        return f"Even {tried} GPUs would not do."
 
     def _fits(self, shapes: Sequence[BatchSharing]) -> bool:
         return bool(shapes and self._searcher.run(self.choices, shapes, any_will_do=True).layouts)

@@ -1,19 +1,30 @@
-"""The model, traced and costed for each size of micro-batch and tensor degree that a search asks for."""
+"""The model, traced and costed for each size of micro-batch and tensor degree that a search asks for.
+
+A large model of equal blocks is searched on sketches: a few of its blocks take the road, and their costs are repeated.
+Only the forms that come out on top are costed whole.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import fx
 
+from fxcost.capture.graph_tapes import example_of, graph_of, tape_of
 from fxcost.capture.inputs import Inputs
-from fxcost.errors import GuardError, TraceError, UsageError
+from fxcost.errors import FxcostError, GuardError, TraceError, UsageError
 from fxcost.hardware.device import Device
+from fxcost.ir.repeats import Abridged, abridged
+from fxcost.ir.tape import Tape
 from fxcost.passes import EstimateTime
 from fxcost.passes.partition_stages import costed_ops, follow_stages, has_stages
+from fxcost.passes.shape_prop import shapes
+from fxcost.planner.chain import Chain
 from fxcost.planner.choices import Choices
-from fxcost.planner.forms import Form
+from fxcost.planner.forms import LARGE, Form
+from fxcost.planner.tiling import tiled
+from fxcost.recipe.microbatches import without_own_rewrites
 from fxcost.recipe.options import Recipe
-from fxcost.recipe.road import annotate
+from fxcost.recipe.road import annotate_tape, traced
 from fxcost.recipe.tensor_parallel import with_tensor_parallel
 from fxcost.stages.costing import CostedOps
 
@@ -29,29 +40,56 @@ class Tracings:
     def __init__(self, model: Any, inputs: Inputs, kinds: Sequence[Device], recipe: Recipe) -> None:
         self._model, self._inputs, self._recipe = model, inputs, recipe
         measurements = recipe.costing.measurements if recipe.costing else None
-        self._other_kinds = [EstimateTime(device, measurements=measurements) for device in kinds[1:]]
+        self._timers = [EstimateTime(device, measurements=measurements) for device in kinds]
         self._cuts: tuple[str, ...] | None = None  # those that the recipe's passes have set
         self.traced: dict[Form, Tracing] = {}
         self._refused: dict[Form, Exception] = {}
+        self._tapes: dict[int, Tape] = {}  # by size, until a graph takes one
+        self._abridged: dict[int, Abridged | None] = {}  # for each size that the model has accepted
 
     def costed(self, form: Form) -> CostedOps | None:
         if form not in self.traced and form not in self._refused:
-            recipe = with_tensor_parallel(self._recipe, form.tensor)
             try:
-                graph_module = annotate(self._model, self._inputs.part(0, form.size).tree, recipe)
+                tape = self._tapes.pop(form.size, None) or self._trace(form.size)
+                graph_module = annotate_tape(tape, with_tensor_parallel(self._recipe, form.tensor))
             except (TraceError, GuardError) as error:
                 self._refused[form] = error
                 return None
-            others = [each.estimate(graph_module) for each in self._other_kinds]
-            costed = costed_ops(graph_module, "plan", others=others)
+            others = [timer.estimate(graph_module) for timer in self._timers[1:]]
+            costed = costed_ops(graph_module, "plan", [None, *others])
             if self._recipe.passes and has_stages(graph_module):
                 self._cuts = follow_stages(graph_module, costed)
             self.traced[form] = Tracing(graph_module, costed)
         return self.traced[form].costed if form in self.traced else None
 
+    def sketch(self, form: Form) -> Chain | None:
+        """None where the model has to be costed whole. A user's pass may treat equal blocks differently."""
+        if without_own_rewrites(self._recipe)[0].passes or form in self.traced:
+            return None
+        try:
+            if form.size not in self._abridged:
+                self._tapes[form.size] = self._trace(form.size)
+            if (short := self._abridged[form.size]) is None:
+                return None
+            tape = tape_of(graph_of(short.tape), *example_of(short.tape))
+            graph_module = annotate_tape(tape, with_tensor_parallel(self._recipe, form.tensor))
+            order = short.order(shapes(graph_module))
+            costed = costed_ops(graph_module, "plan", [timer.estimate(graph_module, order) for timer in self._timers])
+            start, stop = costed.positions([short.first, short.following])
+        except FxcostError:  # costing it whole will tell whether the fault is the model's
+            return None
+        return tiled(costed.chain, start, stop, short.copies)
+
+    def _trace(self, size: int) -> Tape:
+        tape = traced(self._model, self._inputs.part(0, size).tree, self._recipe)
+        if size not in self._abridged:
+            self._abridged[size] = abridged(tape) if len(tape.steps) >= LARGE else None
+        return tape
+
     def following_the_passes(self, choices: Choices, forms: Sequence[Form]) -> Choices:
         """A pass that gives nodes their stages has chosen the cuts."""
-        if not self._recipe.passes or not any(map(self.costed, sorted(forms))) or self._cuts is None:
+        users = without_own_rewrites(self._recipe)[0].passes
+        if not users or not any(map(self.costed, sorted(forms))) or self._cuts is None:
             return choices
         if choices.split != "auto":
             raise UsageError("A pass sets node.meta['stage'], and `split` names cuts too. Give one or the other.")
@@ -59,10 +97,10 @@ class Tracings:
 
     def notes(self, chosen: Form) -> list[str]:
         """Why the whole batch goes in one piece, where the model refused every smaller one."""
-        if self._refused and chosen.size == self._inputs.size == min(self.traced).size:
+        if self._refused and chosen.size == self._inputs.size == min(self._abridged):
             return [f"No smaller micro-batch could be traced: {self._refused[max(self._refused)]}"]
         return []
 
     def raise_if_all_failed(self) -> None:
-        if self._refused and not self.traced:
+        if self._refused and not (self.traced or any(self._abridged.values())):
             raise self._refused[max(self._refused)]

@@ -134,7 +134,6 @@ def plan_over(
             found = search.run(degrees, progress)
         finally:
             tracings.raise_if_all_failed()
-    costed_by_chain = {each.costed.chain: each.costed for each in tracings.traced.values()}
     chain, mesh = found.layouts[0].pricing.chain, found.layouts[0].pricing.cluster.mesh
     form, (graph_module, costed) = next(item for item in tracings.traced.items() if item[1].costed.chain is chain)
     example, notes = inputs.part(0, form.size), tracings.notes(form)
@@ -144,12 +143,9 @@ def plan_over(
         notes.append(f"No weight can be split {mesh.tensor} ways, so each device of a group repeats the same work.")
     tapes = {each.size: tracing.costed.tape for each, tracing in tracings.traced.items() if each.tensor == 1}
     notes += planning_warnings(model, inputs, form.size, recipe, tapes)
-    each_rank = [*devices, *[devices[-1]] * mesh.pipeline][: mesh.pipeline]
-    label_stages(graph_module, Partition(costed, found.layouts, each_rank, search.choices))
+    label_stages(graph_module, Partition(costed, found.layouts, search.devices_of(mesh), search.choices))
     record = plan_record(graph_module, state_of(model, lambda: costed.tape), example, notes)
-    record = with_comparisons(
-        record, [(each, costed_by_chain[each.pricing.chain]) for each in found.families], found.advice
-    )
+    record = with_comparisons(record, found.families, found.advice)
     for message in record.warnings:
         warnings.warn(message, FxcostWarning, stacklevel=3)
     return Plan(record, example.tree, with_tensor_parallel(recipe, form.tensor))

@@ -16,9 +16,7 @@ MOST_CHECKS = 6  # of one rank's exact memory, times the number by which it fall
 SMALL = 200
 TINY = 12  # ops on a rank, up to which every set of regions is tried
 MOST_TRIED = 64  # of those sets, the quickest first, where the search has many ranks to settle
-FEW_WAITING = (
-    2  # micro-batches in flight, beyond which stages are not told apart, so that equal ones are simulated once
-)
+FEW_WAITING = 2  # micro-batches in flight, beyond which stages count as equal, and so are simulated once
 NEAR = 1.05  # times its limit, within which such a rank is worth those tries
 
 Choice = tuple[Option, ...]  # one for each of a rank's stages
@@ -81,31 +79,18 @@ class _Rank:
         self.pricing, self.rank, self.limit = pricing, rank, pricing.cluster.limits[rank]
         self.stages = pricing.events.stages_of[rank].tolist()
         self.ranges = [(cuts[stage], cuts[stage + 1]) for stage in self.stages]
-        replicas = pricing.replicas
-        held = pricing.chain.rank_state(self.ranges, replicas.shards)
+        held = pricing.chain.rank_state(self.ranges, pricing.replicas.shards)
         self.fixed, self.stepping = pricing.cluster.resident + held.state, held.grads + held.scratch
         self.beside = pricing.beside_stages(prices)[rank, 0]
-        self.running = Running(split=pricing.split)
-        if replicas.shards > 1:
-            several = pricing.events.microbatches > 1
-            self.running = Running((), pricing.split, False, replicas.shards, replicas.regathers, several)
-        self.buffered = self.stages[int(prices.costs.outer_grads[self.stages, 0].argmax())]
-        buffered = prices.costs[self.buffered, 0]
-        self.buffer = int(buffered.outer_grads) or min(int(buffered.grads), replicas.block.grads)
+        self.running = [
+            each._replace(split=pricing.split, local=stage - 1 in self.stages)
+            for stage, each in zip(self.stages, _sharding(pricing, prices, self.stages), strict=True)
+        ]
 
     def measure(self, choice: Choice) -> list[StageMemory]:
-        def running(stage: int, option: Option) -> Running:
-            own = self.running._replace(regions=option.regions, local=stage - 1 in self.stages)
-            if own.shards > 1 and not own.regathers:
-                waiting = min(self.pricing.in_flight[stage] - 1, self.pricing.events.microbatches - 2)
-                return own._replace(others_waiting=int(min(max(waiting, 0), FEW_WAITING)))
-            if stage == self.buffered or not own.regathers:
-                return own._replace(keeps_buffer=own.regathers)
-            return own._replace(other_buffer=(self.buffer if self.buffered > stage else 0, self.buffer))
-
         return [
-            self.pricing.chain.measure(start, stop, running(stage, option))
-            for stage, (start, stop), option in zip(self.stages, self.ranges, choice, strict=True)
+            self.pricing.chain.measure(start, stop, running._replace(regions=option.regions))
+            for (start, stop), running, option in zip(self.ranges, self.running, choice, strict=True)
         ]
 
     def peak(self, choice: Choice) -> float:
@@ -192,6 +177,27 @@ class _Rank:
             own = _front([(o.time, waiting * o.freed + o.relief + 1e-3 * o.freed, (o,)) for o in options])
             front = _front([(a[0] + b[0], a[1] + b[1], a[2] + b[2]) for a in front for b in own])
         return [choice for _, _, choice in front]
+
+
+def _sharding(pricing: Pricing, prices: Prices, stages: list[int]) -> list[Running]:
+    """How each of one rank's stages holds its sharded weights and their gradients."""
+    replicas, microbatches = pricing.replicas, pricing.events.microbatches
+    if replicas.shards == 1:
+        return [Running()] * len(stages)
+    sharded = Running(shards=replicas.shards, regathers=replicas.regathers, accumulates=microbatches > 1)
+    if not replicas.regathers:
+        waiting = np.minimum(pricing.in_flight[stages] - 1, microbatches - 2).clip(0, FEW_WAITING)
+        return [sharded._replace(others_waiting=int(count)) for count in waiting]
+    # A reduce-scatter's input stays until the next. It is counted with the stage that has the largest root unit.
+    keeper = stages[int(prices.costs.outer_grads[stages, 0].argmax())]
+    costs = prices.costs[keeper, 0]
+    buffer = int(costs.outer_grads) or min(int(costs.grads), replicas.block.grads)
+    return [
+        sharded._replace(keeps_buffer=True)
+        if stage == keeper
+        else sharded._replace(other_buffer=(buffer if keeper > stage else 0, buffer))
+        for stage in stages
+    ]
 
 
 def _front(points: list[tuple[float, float, Choice]]) -> list[tuple[float, float, Choice]]:

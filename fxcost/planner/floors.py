@@ -1,13 +1,15 @@
 """Bounds from the model's totals alone, so that the search can pass over a schedule without building it."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
+from fxcost.planner.chain import Chain
 from fxcost.planner.costs import Costs
 from fxcost.planner.pricing import Cluster
 from fxcost.planner.recomputation import Recomputation
-from fxcost.planner.schedules import SPLIT_BACKWARD, V_SHAPED
+from fxcost.planner.schedules import SPLIT_BACKWARD, V_SHAPED, B, F, I, W, order_of
 
 
 class Variant(NamedTuple):
@@ -23,20 +25,27 @@ def floor_of(
 
     The time is that of even loads, with most of the bubble of equal stages. Activations are `scale` times `model`'s.
     """
-    own, (name, stages_per_rank, count) = totals[list(cluster.kinds)], variant
-    ranks = len(cluster.kinds)
     replayed, overflow = _least_replay(model, scale, cluster, variant, recompute)
-    replicas = cluster.replicas(model.chain).quickest()
+    # With about as few micro-batches as ranks, unequal stages can hide more of the bubble.
+    bubble = 0.8 * variant.microbatches / (variant.microbatches + len(cluster.kinds))
+    return _step_time(totals, model.chain, cluster, variant, replayed, bubble), overflow
+
+
+def _step_time(
+    totals: Costs, chain: Chain, cluster: Cluster, variant: Variant, replayed: float, bubble: float
+) -> float:
+    """With even loads, where a share of forward is `replayed`, and with a share of the `bubble` of equal stages."""
+    own, (name, stages_per_rank, count) = totals[list(cluster.kinds)], variant
+    ranks, replicas = len(cluster.kinds), cluster.replicas(chain).quickest()
     forward = replicas.forward(own, own.forward)
     whole = forward + replicas.backward(own, own.forward * replayed + own.backward)
     weight = own.weight if name in SPLIT_BACKWARD else 0.0
     busy = 1 / (1 / np.maximum(count * whole + (count - 1) * replicas.accumulation(own.accumulate), 1e-30)).sum()
     busy += count * stages_per_rank * (3 if name in SPLIT_BACKWARD else 2) * min(cluster.action_times)
     idle = np.maximum(whole - 2 * weight, forward).min() * (ranks - 1) / ranks / stages_per_rank
-    # With about as few micro-batches as ranks, unequal stages can hide more of the bubble.
-    step = max(busy + 0.8 * count / (count + ranks) * idle, (whole - weight).min())
+    step = max(busy + bubble * idle, (whole - weight).min())
     ending = own.optimizer / replicas.shards + replicas.once_a_step(own)
-    return float(step + ending.min() / ranks), overflow
+    return float(step + ending.min() / ranks)
 
 
 def _least_replay(
@@ -74,3 +83,35 @@ def _least_replay(
         / sum(cluster.limits)
     )
     return float(np.interp(-affordable, -kept, shares)), float(max(lacking, 0))
+
+
+def with_equal_stages(model: Recomputation, cluster: Cluster, variant: Variant, recompute: str) -> float:
+    """A firmer floor for a model of many blocks, whose stages can only be much alike: each rank then recomputes what
+    its own place in the schedule demands, and the bubble is nearly that of equal stages.
+    """
+    chain, ranks, (_, stages_per_rank, count) = model.chain, len(cluster.kinds), variant
+    replicas, totals = cluster.replicas(chain), chain.totals[0]
+    staying = replicas.state(totals) + replicas.gathered(totals)
+    if count > 2 * ranks:  # a backward comes before the fullest moment
+        staying += replicas.grads(totals, count)
+    room = max(cluster.limits) - cluster.resident - staying / ranks
+    levels = [model.plain] if recompute == "none" else model.levels
+    held = np.minimum.accumulate([level.kept[-1] for level in levels]) / ranks / stages_per_rank + chain.narrow_cut
+    shares = [level.time[0, -1] / (totals.forward or 1.0) for level in levels]
+    replayed = []
+    for rank in np.linspace(0, ranks - 1, min(ranks, 5)).round().astype(int).tolist():
+        waiting, deferred = _fullest(variant._replace(microbatches=min(count, 4 * ranks)), rank, ranks)
+        needed = waiting * held + deferred * totals.deferred / ranks / stages_per_rank
+        replayed.append(np.interp(-room, -needed, shares))
+    return _step_time(chain.totals, chain, cluster, variant, float(np.mean(replayed)), bubble=0.9)
+
+
+@functools.lru_cache(maxsize=4096)
+def _fullest(variant: Variant, rank: int, ranks: int) -> tuple[int, int]:
+    """How many of the rank's forwards await their backward, and how many weight halves wait, when most do."""
+    name, stages_per_rank, count = variant
+    kinds = np.array(order_of(name, rank, ranks, stages_per_rank, count)) % 4
+    waiting = np.cumsum(kinds == F) - np.cumsum((kinds == B) | (kinds == I))
+    deferred = np.cumsum(kinds == I) - np.cumsum(kinds == W)
+    at = np.argmax(2 * waiting + deferred)
+    return int(waiting[at]), int(deferred[at])

@@ -8,8 +8,9 @@ import numpy as np
 from fxcost.planner.chain import Chain
 from fxcost.planner.costs import Costs
 from fxcost.planner.recomputation import Recomputation
+from fxcost.planner.tiling import stands_for
 
-LARGE = 1500  # ops, from which a model's second size is the next one up, in the hope that it is saturated
+LARGE = 1500  # ops, from which costing a form, or simulating its memory, takes about a second
 SATURATED = 0.9  # the time for a further sample, as a share of the mean, from which time is taken to be linear in size
 
 
@@ -20,18 +21,51 @@ class Form(NamedTuple):
     tensor: int = 1  # how many devices share each tensor
 
 
-class Forms:
-    """`chain` gives None for a form that the model refuses."""
+ChainOf = Callable[[Form], Chain | None]
 
-    def __init__(self, chain: Callable[[Form], Chain | None]) -> None:
-        self._chain = chain
+
+class FalseSketch(Exception):
+    """A form, once costed whole, was not what its sketch said."""
+
+
+class Forms:
+    """`chain` gives None for a form that the model refuses, and `sketch` for one that has no cheaper stand-in."""
+
+    def __init__(self, chain: ChainOf, sketch: ChainOf = lambda form: None) -> None:
+        self._chain, self._sketch = chain, sketch
         self.known: dict[Form, Recomputation | None] = {}
+        self._sketched: dict[Recomputation, Form] = {}
+        self._wholes: dict[Recomputation, Recomputation] = {}
 
     def model(self, form: Form) -> Recomputation | None:
+        """It may be a sketch."""
         if form not in self.known:
-            chain = self._chain(form)
-            self.known[form] = Recomputation(chain) if chain is not None else None
+            if (sketch := self._sketch(form)) is not None:
+                self.known[form] = model = Recomputation(sketch)
+                self._sketched[model] = form
+            else:
+                chain = self._chain(form)
+                self.known[form] = Recomputation(chain) if chain is not None else None
         return self.known[form]
+
+    def whole(self, model: Recomputation) -> Recomputation:
+        """The one that `model` stands for, or else itself."""
+        if self.is_only_sketched(model):
+            chain = self._chain(self._sketched[model])
+            if chain is None or not stands_for(model.chain, chain):
+                raise FalseSketch
+            self._wholes[model] = Recomputation(chain)
+        return self._wholes.get(model, model)
+
+    @property
+    def large(self) -> bool:
+        return bool(self._sketched) or any(len(model.chain) >= LARGE for model in self.known.values() if model)
+
+    def is_sketch(self, model: Recomputation) -> bool:
+        return model in self._sketched
+
+    def is_only_sketched(self, model: Recomputation) -> bool:
+        return model in self._sketched and model not in self._wholes
 
     def sizes(self, tensor: int) -> dict[int, Recomputation]:
         """Those of one degree, rising."""
@@ -49,7 +83,8 @@ class Forms:
             return Form(left[0], form.tensor)
         if form.size < max(sizes) or self._slope(form.tensor) is not None:
             return None
-        hopeful = len(sizes) == 1 and len(sizes[max(sizes)].chain) >= LARGE
+        # A large model's second size is the next one up, in the hope that it is saturated.
+        hopeful = len(sizes) == 1 and self.large
         return Form(min(size for size in left if size > max(sizes)) if hopeful else left[-1], form.tensor)
 
     def least(self, form: Form) -> Costs | None:

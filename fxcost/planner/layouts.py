@@ -10,7 +10,7 @@ from fxcost.planner.chain import Chain
 from fxcost.planner.choices import Choices
 from fxcost.planner.events import check_size
 from fxcost.planner.fitting import Layout
-from fxcost.planner.forms import Form, Forms
+from fxcost.planner.forms import ChainOf, FalseSketch, Form, Forms
 from fxcost.planner.schedules import LOOPED, V_SHAPED, allows
 from fxcost.planner.search import BatchSharing, Request, SearchResult, search
 from fxcost.records.limits import MAX_RANKS
@@ -30,17 +30,21 @@ class Cuttable(Protocol):
 class Searcher:
     """Searches over one model, which share what they have costed."""
 
-    def __init__(self, costed: Callable[[Form], Cuttable | None]) -> None:
+    def __init__(self, costed: Callable[[Form], Cuttable | None], sketch: ChainOf = lambda form: None) -> None:
         self._costed = costed
         self._cuttables: dict[Chain, Cuttable] = {}
-        self._forms = Forms(self._chain)
+        self._forms = Forms(self._chain, sketch)
 
     def run(self, choices: Choices, shapes: Sequence[BatchSharing], **options: Any) -> SearchResult:
         """`options` are those of `Request`."""
         names = choices.split
         split = names if isinstance(names, str) else lambda chain: self._cuttables[chain].positions(names)
         pinned = choices.schedule, choices.stages_per_rank, split, choices.recompute
-        return search(Request(shapes, self._forms, *pinned, **options))
+        try:
+            return search(Request(shapes, self._forms, *pinned, **options))
+        except FalseSketch:
+            self._forms = Forms(self._chain)
+            return self.run(choices, shapes, **options)
 
     def best(
         self, choices: Choices, shapes: Sequence[BatchSharing], remedy: Callable[[Layout], str], **options: Any
@@ -57,7 +61,8 @@ class Searcher:
 
     def uncuttable(self, choices: Choices, shapes: Sequence[BatchSharing]) -> PlanError:
         ranks = len(_simplest(shapes).cluster.kinds)
-        return _uncuttable(choices, ranks, _stages_per_rank(choices), next(iter(self._cuttables.values()), None))
+        costed = next((self._costed(form) for form, model in self._forms.known.items() if model), None)
+        return _uncuttable(choices, ranks, _stages_per_rank(choices), costed)
 
     def _chain(self, form: Form) -> Chain | None:
         if (found := self._costed(form)) is None:

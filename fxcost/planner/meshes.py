@@ -69,7 +69,7 @@ class Degrees(NamedTuple):
         return cls(devices, depth, replicas, tensor, None if kind == "auto" else kind, group, whole_cluster)
 
     def arrangements(self, per_machine: int) -> list[Arrangement]:
-        """The simplest first, which is how ties are settled."""
+        """The simplest first, which is how ties are settled. There may be none."""
         found = [
             Arrangement(Mesh(ranks, replicas // group, group, tensor, per_machine), kind)
             for ranks, replicas, tensor in self._factors(per_machine)
@@ -77,13 +77,14 @@ class Degrees(NamedTuple):
         ]
         if self.shard in SHARDINGS[1:]:
             found = [each for each in found if each.shard == self.shard] or found
-        if not found:
-            pinned = [f"{name}={getattr(self, name)}" for name in _COUNTS if (getattr(self, name) or 1) > 1]
-            raise UsageError(
-                f"{self.devices} devices cannot form a mesh with {', '.join(pinned) or 'every degree pinned to 1'}. "
-                "Give degrees whose product is their number, or leave one of them to the search."
-            )
         return found
+
+    def without_a_mesh(self) -> UsageError:
+        pinned = [f"{name}={getattr(self, name)}" for name in _COUNTS if (getattr(self, name) or 1) > 1]
+        return UsageError(
+            f"{self.devices} devices cannot form a mesh with {', '.join(pinned) or 'every degree pinned to 1'}. "
+            "Give degrees whose product is their number, or leave one of them to the search."
+        )
 
     def _factors(self, per_machine: int) -> Iterator[tuple[int, int, int]]:
         """Each (ranks, replicas, tensor degree). A tensor group leaves its machine only on request."""

@@ -18,9 +18,9 @@ from fxcost.planner.chain import Chain
 from fxcost.planner.costs import Costs
 from fxcost.planner.events import MAX_ACTIONS, Events
 from fxcost.planner.fitting import SMALL, Layout, settle
-from fxcost.planner.floors import Variant, floor_of
+from fxcost.planner.floors import Variant, floor_of, with_equal_stages
 from fxcost.planner.forms import Form, Forms
-from fxcost.planner.pricing import Cluster, Pricing
+from fxcost.planner.pricing import SMOOTHING, Cluster, Pricing
 from fxcost.planner.recomputation import Recomputation
 from fxcost.planner.schedules import LOOPED, allows
 
@@ -31,6 +31,12 @@ POLISH_GAIN = 0.04  # the most that moving cuts is expected to gain over the fir
 DOUBT = 0.15  # the overflow of an estimate beyond which exact memory is not looked at
 EXACT_WORK = 150_000  # ops² × partitions that are settled, where all were enumerated
 RUNNERS_UP_WORK = 9_000  # ops × partitions that are settled once the winner is known
+KEPT_SCHEDULES = 64
+# A large model's exact memory is dear, so its estimates are trusted further.
+SPARED = 0.15  # the most of its estimated recomputation that an exact figure is expected to spare
+WORTH_SETTLING = 0.995  # of the best step in hand, which a partition must hope to beat
+WORTH_COSTING = 0.99  # the same, where its form is only sketched
+MOST_FURTHER = 3  # settles after the first that fits
 
 Line = Iterator["float | Layout | Line"]
 
@@ -93,6 +99,9 @@ class _Search:
         self.best, self.spent = np.inf, 0
         self.misses: list[tuple[float, Layout | Callable[[], Layout]]] = []  # the nearest, by the share lacking
         self.cuts_by_rule = functools.cache(_cuts_by_rule)
+        self.events = functools.lru_cache(maxsize=KEPT_SCHEDULES)(Events)
+        self.whole = functools.cache(self._whole)
+        self.in_hand, self.further = np.inf, 0  # the best step that has been settled and fits, and the settles since
 
     def run(self) -> SearchResult:
         request, tickets = self.request, itertools.count()
@@ -126,6 +135,7 @@ class _Search:
                 elif request.any_will_do:
                     return SearchResult([result])
                 else:
+                    self.in_hand = min(self.in_hand, result.step_time)
                     push(result.score, number, result)
         if found:
             return SearchResult(sorted(found.values(), key=lambda layout: _rounded(layout.score)))
@@ -138,7 +148,7 @@ class _Search:
         return SearchResult([nearest]) if nearest and nearest.shortfall <= 0 else SearchResult(nearest=nearest)
 
     def _missed(self, share: float, make: Layout | Callable[[], Layout]) -> None:
-        self.misses = sorted([*self.misses, (share, make)], key=lambda miss: miss[0])[:3]
+        self.misses = sorted([*self.misses, (share, make)], key=lambda miss: miss[0])[: 1 if self.forms.large else 3]
 
     def _variants(self, shape: BatchSharing) -> Iterator[tuple[str, int]]:
         request, ranks = self.request, len(shape.cluster.kinds)
@@ -208,13 +218,15 @@ class _Search:
             return
 
         def priced() -> Pricing:
-            return Pricing(model, shape.cluster, Events(name, ranks, count, shape.microbatches), self.request.recompute)
+            return Pricing(
+                model, shape.cluster, self.events(name, ranks, count, shape.microbatches), self.request.recompute
+            )
 
         def nearest() -> Layout:
             pricing = priced()
             if not searching:
-                return settle(pricing, *next((cuts, rule) for rule, cuts in fixed.items()))
-            return settle(
+                return self._settle(pricing, *next((cuts, rule) for rule, cuts in fixed.items()))
+            return self._settle(
                 pricing, partition.polish(pricing, positions, partition.balance(pricing, positions, False)), str(split)
             )
 
@@ -222,8 +234,12 @@ class _Search:
         if overflow > 0:
             return self._missed(1 + overflow, nearest)
         yield floor
+        if self.forms.is_sketch(model):
+            yield with_equal_stages(
+                model, shape.cluster, Variant(name, count, shape.microbatches), self.request.recompute
+            )
         pricing = priced()
-        for rule, cuts in fixed.items():
+        for rule, cuts in fixed.items() if stages > 1 or not searching else ():
             yield self._fixed(pricing, cuts, rule)
         if searching:
             every = partition.every_partition(pricing, chain.valid if split == "auto" else positions)
@@ -236,15 +252,39 @@ class _Search:
     def _settle(self, pricing: Pricing, cuts: np.ndarray, split: str) -> Layout:
         if np.isfinite(self.best):
             self.spent += len(pricing.chain)
-        return settle(pricing, cuts, split)
+        self.further += bool(np.isfinite(self.in_hand))
+        return settle(self.whole(pricing), cuts, split)
+
+    def _whole(self, pricing: Pricing) -> Pricing:
+        model = self.forms.whole(pricing.recomputation)
+        if model is pricing.recomputation:
+            return pricing
+        return Pricing(model, pricing.cluster, pricing.events, pricing.recompute)
+
+    def _settled_if_worth_it(self, pricing: Pricing, cuts: np.ndarray, split: str) -> Line:
+        """For a large model: once its hopes come first, and if they are then still worth the work."""
+        plain, estimate = float(_without_recomputation(pricing, cuts)[0]), pricing.estimate(cuts)
+        if estimate.overflow[0] > DOUBT:
+            return self._missed(estimate.overflow[0], lambda: self._settle(pricing, cuts, split))
+        hope = float(estimate.time[0] - SPARED * (estimate.time[0] - plain))
+        yield hope
+        sketched = self.forms.is_only_sketched(pricing.recomputation)
+        may_win = hope < self.in_hand * (WORTH_COSTING if sketched else WORTH_SETTLING) and self.further < MOST_FURTHER
+        if not may_win:
+            if sketched:
+                return
+            yield self.in_hand * (1 + 2 * SMOOTHING)  # its turn as a runner-up
+        yield self._settle(pricing, cuts, split)
 
     def _fixed(self, pricing: Pricing, cuts: np.ndarray, split: str) -> Line:
         plain = _without_recomputation(pricing, cuts)[0]
         yield float(plain)
+        if self.forms.large:
+            return (yield from self._settled_if_worth_it(pricing, cuts, split))
         if len(pricing.chain) > SMALL:
             estimate = pricing.estimate(cuts)
             if estimate.overflow[0] > DOUBT:
-                return self._missed(estimate.overflow[0], lambda: settle(pricing, cuts, split))
+                return self._missed(estimate.overflow[0], lambda: self._settle(pricing, cuts, split))
             yield float(plain + estimate.time[0]) / 2
         yield self._settle(pricing, cuts, split)
 
@@ -256,7 +296,9 @@ class _Search:
         hopeless = (pricing.stepping(pricing.prices(every)) > 1.01 * pricing.limits[:, None]).any(axis=0)
         if hopeless.all() or estimate.overflow.min() > (3 * DOUBT if small else DOUBT):
             cuts = every[:, [estimate.overflow.argmin()]]
-            return self._missed(estimate.overflow.min(), lambda: settle(pricing, cuts, split))
+            return self._missed(estimate.overflow.min(), lambda: self._settle(pricing, cuts, split))
+        if self.forms.large:
+            return (yield self._settled_if_worth_it(pricing, every[:, [estimate.score.argmin()]], split))
         tries, best = max(EXACT_WORK // len(pricing.chain) ** 2, 3), np.inf
         for case in np.lexsort((floors, estimate.score)).tolist():
             if floors[case] < best and not hopeless[case]:
@@ -271,7 +313,7 @@ class _Search:
         first = pricing.estimate(np.hstack(seeds))
         if first.overflow.min() > 2 * DOUBT:
             cuts = np.hstack(seeds)[:, [first.overflow.argmin()]]
-            return self._missed(first.overflow.min(), lambda: settle(pricing, cuts, split))
+            return self._missed(first.overflow.min(), lambda: self._settle(pricing, cuts, split))
         gain = POLISH_GAIN * (2 if first.recompute.any() or pricing.events.stages > pricing.events.ranks else 1)
         yield float(first.time[first.score.argmin()] * (1 - gain + first.overflow.min()))
         tried: set[bytes] = set()
@@ -279,9 +321,11 @@ class _Search:
             cuts = partition.polish(
                 pricing, positions, np.hstack([*seeds, partition.balance(pricing, positions, True)])
             )
+            if self.forms.large:
+                return (yield from self._settled_if_worth_it(pricing, cuts, split))
             estimate = pricing.estimate(cuts)
             if estimate.overflow[0] > DOUBT or cuts.tobytes() in tried:
-                return self._missed(estimate.overflow[0], functools.partial(settle, pricing, cuts, split))
+                return self._missed(estimate.overflow[0], functools.partial(self._settle, pricing, cuts, split))
             tried.add(cuts.tobytes())
             yield float(estimate.time[0]) * (0.99 if estimate.recompute[0] else 1)
             layout = self._settle(pricing, cuts, split)

@@ -21,7 +21,12 @@ Example = tuple[Any, Any, Any]  # args, kwargs and target
 
 def annotate(model: Any, example: Example, recipe: Recipe, as_eager: bool = False) -> fx.GraphModule:
     """The model's graph for this example, rewritten by the recipe's passes and annotated with its costs."""
-    graph_module = _rewritten(_traced(model, example, recipe, as_eager), recipe)
+    return annotate_tape(traced(model, example, recipe, as_eager), recipe)
+
+
+def annotate_tape(tape: Tape, recipe: Recipe) -> fx.GraphModule:
+    """The road from `traced` on. The graph takes the tape for its own."""
+    graph_module = _rewritten(tape, recipe)
     if recipe.costing:
         _cost(graph_module, recipe.costing)
         warn_of(shapes(graph_module))
@@ -30,7 +35,7 @@ def annotate(model: Any, example: Example, recipe: Recipe, as_eager: bool = Fals
 
 def tape_by(model: Any, example: Example, recipe: Recipe) -> Tape:
     """The tape of `annotate`'s graph. Where no pass is to read that graph, it is never built."""
-    tape = _traced(model, example, recipe)
+    tape = traced(model, example, recipe)
     return shapes(_rewritten(tape, recipe)) if recipe.passes else tape
 
 
@@ -41,10 +46,10 @@ def with_passes(tape: Tape, passes: Sequence[Pass]) -> Tape:
 
 def warn_of(tape: Tape) -> None:
     for message in tape.warnings:
-        warnings.warn(message, FxcostWarning, stacklevel=4)
+        warnings.warn(message, FxcostWarning, stacklevel=5)
 
 
-def _traced(model: Any, example: Example, recipe: Recipe, as_eager: bool = False) -> Tape:
+def traced(model: Any, example: Example, recipe: Recipe, as_eager: bool = False) -> Tape:
     args, kwargs, target = example
     tape = record(
         model,
@@ -77,13 +82,13 @@ def _rewritten(tape: Tape, recipe: Recipe) -> fx.GraphModule:
     return graph_module
 
 
-def _refresh(graph_module: fx.GraphModule, traced: Tape, last: Pass) -> None:
+def _refresh(graph_module: fx.GraphModule, first: Tape, last: Pass) -> None:
     """Record the graph again if the pass has changed it, or has left it recorded for another device."""
     tape = shapes(graph_module)
-    if tape and tape.backend == traced.backend and is_current(tape, graph_module):
+    if tape and tape.backend == first.backend and is_current(tape, graph_module):
         return
     try:
-        label_shapes(graph_module, tape_of(graph_module, backend=traced.backend))
+        label_shapes(graph_module, tape_of(graph_module, backend=first.backend))
     except TraceError as error:
         raise TraceError(f"After the pass {name_of(last)}, {error}") from error
 

@@ -69,7 +69,7 @@ def against_exhaustive(model, devices, schedule, per_rank, count, tightness):
     graphs = [
         fxcost.analyze(model, x[:4096], device=name, measurements=None).graph_module for name in dict.fromkeys(devices)
     ]
-    chain = costed_ops(graphs[0], "test", others=[time_estimate(graph, "test") for graph in graphs[1:]]).chain
+    chain = costed_ops(graphs[0], "test", [time_estimate(graph, "test") for graph in graphs]).chain
     cluster = cluster_of([resolve_device(name) for name in devices], x.nbytes, limit)
     pricing = Pricing(Recomputation(chain), cluster, Events(schedule, len(devices), per_rank, count), "auto")
     every = itertools.combinations(chain.valid, len(devices) * per_rank - 1)

@@ -89,14 +89,25 @@ def sustained_share(seconds: float, training: bool) -> float:
 
 
 def step_times(
-    clock: Clock, steps: Sequence[Step], forward: Sequence[Calls], backward: Sequence[Calls], recompute: Sequence[Calls]
+    clock: Clock,
+    steps: Sequence[Step],
+    forward: Sequence[Calls],
+    backward: Sequence[Calls],
+    recompute: Sequence[Calls],
+    order: Sequence[int] = (),
 ) -> StepTimes:
     """The device waits for the host only in stretches whose launches take longer than their kernels.
 
     That waiting is shared out over the calls that are shorter than their launch, alike for all of a direction, so that
     equal layers get equal times and the sum over steps is the whole.
+
+    `order` lists the steps as they run, where some stand for several. Each then gets the time of its last turn.
     """
     training, (forward, recompute) = any(backward), with_checkpoints(steps, forward, recompute)
+    last_turns = {at: turn for turn, at in enumerate(order or range(len(steps)))}
+    if order:
+        steps = [steps[at] for at in order]
+        forward, backward, recompute = ([calls[at] for at in order] for calls in (forward, backward, recompute))
     burst = 0.0 if training else sum(clock.time(each, 0.0).kernel for calls in forward for each in calls)
     totals = _totals_on(clock, sustained_share(burst, training))
     forward_exposure = _host_exposure(forward, totals)
@@ -116,7 +127,7 @@ def step_times(
     for key, count in uses.items():
         for family, seconds in known[key][1].items():
             by_family[family] += count * seconds
-    return StepTimes(tuple(timings), backward_exposure, dict(by_family))
+    return StepTimes(tuple(timings[turn] for turn in last_turns.values()), backward_exposure, dict(by_family))
 
 
 def _totals_on(clock: Clock, sustained: float) -> Callable[[Calls], _Totals]:
