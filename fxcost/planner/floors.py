@@ -11,6 +11,8 @@ from fxcost.planner.pricing import Cluster
 from fxcost.planner.recomputation import Recomputation
 from fxcost.planner.schedules import SPLIT_BACKWARD, V_SHAPED, B, F, I, W, order_of
 
+SAMPLED_RANKS = 5
+
 
 class Variant(NamedTuple):
     schedule: str
@@ -85,9 +87,10 @@ def _least_replay(
     return float(np.interp(-affordable, -kept, shares)), float(max(lacking, 0))
 
 
-def with_equal_stages(model: Recomputation, cluster: Cluster, variant: Variant, recompute: str) -> float:
-    """A firmer floor for a model of many blocks, whose stages can only be much alike: each rank then recomputes what
-    its own place in the schedule demands, and the bubble is nearly that of equal stages.
+def with_equal_stages(model: Recomputation, cluster: Cluster, variant: Variant, recompute: str) -> tuple[float, float]:
+    """As `floor_of`, and firmer, for a model of so many blocks that its stages can only be much alike.
+
+    Each rank then recomputes what its own place in the schedule demands, and the bubble is near that of equal stages.
     """
     chain, ranks, (_, stages_per_rank, count) = model.chain, len(cluster.kinds), variant
     replicas, totals = cluster.replicas(chain), chain.totals[0]
@@ -98,20 +101,22 @@ def with_equal_stages(model: Recomputation, cluster: Cluster, variant: Variant, 
     levels = [model.plain] if recompute == "none" else model.levels
     held = np.minimum.accumulate([level.kept[-1] for level in levels]) / ranks / stages_per_rank + chain.narrow_cut
     shares = [level.time[0, -1] / (totals.forward or 1.0) for level in levels]
-    replayed = []
-    for rank in np.linspace(0, ranks - 1, min(ranks, 5)).round().astype(int).tolist():
-        waiting, deferred = _fullest(variant._replace(microbatches=min(count, 4 * ranks)), rank, ranks)
-        needed = waiting * held + deferred * totals.deferred / ranks / stages_per_rank
+    deferred, replayed, lacking = totals.deferred / ranks / stages_per_rank, [], []
+    for rank in np.linspace(0, ranks - 1, min(ranks, SAMPLED_RANKS)).round().astype(int).tolist():
+        moments = _fullest(variant._replace(microbatches=min(count, 4 * ranks)), rank, ranks)
+        needed = np.max([forwards * held + halves * deferred for forwards, halves in moments], axis=0)
         replayed.append(np.interp(-room, -needed, shares))
-    return _step_time(chain.totals, chain, cluster, variant, float(np.mean(replayed)), bubble=0.9)
+        lacking.append(needed[-1] - room)
+    time = _step_time(chain.totals, chain, cluster, variant, float(np.mean(replayed)), bubble=0.9)
+    return time, max(float(np.mean(lacking)) / max(cluster.limits), 0.0)
 
 
 @functools.lru_cache(maxsize=4096)
-def _fullest(variant: Variant, rank: int, ranks: int) -> tuple[int, int]:
-    """How many of the rank's forwards await their backward, and how many weight halves wait, when most do."""
+def _fullest(variant: Variant, rank: int, ranks: int) -> list[tuple[int, int]]:
+    """How many forwards await their backward, and how many weight halves are put off, when each count is highest."""
     name, stages_per_rank, count = variant
     kinds = np.array(order_of(name, rank, ranks, stages_per_rank, count)) % 4
-    waiting = np.cumsum(kinds == F) - np.cumsum((kinds == B) | (kinds == I))
-    deferred = np.cumsum(kinds == I) - np.cumsum(kinds == W)
-    at = np.argmax(2 * waiting + deferred)
-    return int(waiting[at]), int(deferred[at])
+    forwards = np.cumsum(kinds == F) - np.cumsum((kinds == B) | (kinds == I))
+    halves = np.cumsum(kinds == I) - np.cumsum(kinds == W)
+    fullest = np.lexsort((halves, forwards))[-1], np.lexsort((forwards, halves))[-1]
+    return [(int(forwards[at]), int(halves[at])) for at in fullest]

@@ -31,7 +31,7 @@ POLISH_GAIN = 0.04  # the most that moving cuts is expected to gain over the fir
 DOUBT = 0.15  # the overflow of an estimate beyond which exact memory is not looked at
 EXACT_WORK = 150_000  # ops² × partitions that are settled, where all were enumerated
 RUNNERS_UP_WORK = 9_000  # ops × partitions that are settled once the winner is known
-KEPT_SCHEDULES = 64
+KEPT_SCHEDULES = 16
 # A large model's exact memory is dear, so its estimates are trusted further.
 SPARED = 0.15  # the most of its estimated recomputation that an exact figure is expected to spare
 WORTH_SETTLING = 0.995  # of the best step in hand, which a partition must hope to beat
@@ -235,9 +235,11 @@ class _Search:
             return self._missed(1 + overflow, nearest)
         yield floor
         if self.forms.is_sketch(model):
-            yield with_equal_stages(
-                model, shape.cluster, Variant(name, count, shape.microbatches), self.request.recompute
-            )
+            variant = Variant(name, count, shape.microbatches)
+            floor, overflow = with_equal_stages(model, shape.cluster, variant, self.request.recompute)
+            if overflow > DOUBT:
+                return self._missed(overflow + DOUBT, nearest)
+            yield floor
         pricing = priced()
         for rule, cuts in fixed.items() if stages > 1 or not searching else ():
             yield self._fixed(pricing, cuts, rule)

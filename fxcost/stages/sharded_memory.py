@@ -2,7 +2,7 @@
 
 `runtime/units.py` has that script. FSDP2 gathers a unit into one flat buffer, and copies its weights out of that. It
 copies a unit's gradients into another, in the dtype of their sum, which stays until the next reduce-scatter starts.
-On a CPU, gloo reduces a further copy of that.
+The unit's last gradient lives until that has been started. On a CPU, gloo reduces a further copy of the buffer.
 
 Figures are relative to what the planner counts for the rank: its shards, the weights that stay gathered, and in a later
 micro-batch the gradients so far. So one can be negative, where a weight has been freed.
@@ -32,6 +32,8 @@ class ShardedStage:
         self._unit_of = {
             value.storage: at if at < self._blocks else ROOT for at, own in enumerate(members) for value in own
         }
+        self._last_trained = {self._unit_of[value.storage]: value.spec for value in run.trained}
+        self._optimizer = units.optimizer
         self._widens = any(as_stepped(units.optimizer, value.spec) != value.spec for value in run.trained)
         reduced = [size.grads for size in (self._sizes[ROOT], *self._sizes[:ROOT]) if size.grads]
         self._lingering = reduced[0] if reduced and running.keeps_buffer else 0
@@ -75,6 +77,11 @@ class ShardedStage:
 
     def _weights(self, block: int) -> int:
         return self._sizes[block].weights if 0 <= block < self._blocks else 0
+
+    def _last_gradient(self, unit: int, summed: bool) -> int:
+        if (spec := self._last_trained.get(unit)) is None:
+            return 0
+        return (as_stepped(self._optimizer, spec) if summed else spec).nbytes
 
     def _forward(self, plain: int) -> int:
         moments, full = self._run.forward_moments, self._running.regathers
@@ -121,7 +128,8 @@ class ShardedStage:
             held += size.grads - previous
             peak = max(peak, beside + held)
             held, previous = held - fresh[unit], size.grads
-            peak = max(peak, beside + held + size.grads // running.shards + (0 if self._run.on_gpu else size.grads))
+            reducing = size.grads // running.shards + (0 if self._run.on_gpu else size.grads)
+            peak = max(peak, beside + held + reducing + self._last_gradient(unit, summed=adds))
             held += size.grads // running.shards if first or adds else 0
 
         def next_buffer() -> int:

@@ -1,39 +1,18 @@
 """Each process's real peak against the plan's, where weights are sharded or split."""
 
 import itertools
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from torch.distributed.tensor import DTensor
 
 import fxcost
-from tests.oracle import Storages, tensors_in
+from fxcost.runtime.real_memory import peak_of
+from tests.oracle import tensors_in
 from tests.runtime.ranks import make_plan, on_ranks
 
 OPTIMIZERS = {"none": None, "adamw": "adamw", "mixed": fxcost.Optimizer("adamw", master_weights=True)}
-
-
-class Resizable(Storages):
-    """FSDP frees a gathered weight by shrinking its storage, which is no op."""
-
-    def add(self, tensors):
-        pieces = (tensor._local_tensor if isinstance(tensor, DTensor) else tensor for tensor in tensors)
-        super().add(piece for piece in pieces if not piece.is_meta)
-
-    def watching_resizes(self):
-        resize = torch.UntypedStorage.resize_
-
-        def counted(storage, size):
-            resize(storage, size)
-            self.add([torch.empty(0, dtype=torch.uint8).set_(storage)])
-            before, reference = self.alive[id(storage)]
-            self.alive[id(storage)], self.total = (size, reference), self.total + size - before
-            self.peak = max(self.peak, self.total)
-
-        return mock.patch.object(torch.UntypedStorage, "resize_", counted)
 
 
 def llama(length, vocabulary):
@@ -46,18 +25,16 @@ def llama(length, vocabulary):
 def real_peak(plan, model, inputs, has_optimizer):
     pipe = plan.pipeline(model)
     adamw = torch.optim.AdamW(pipe.parameters())
-    storages = Resizable()
-    with storages.watching_resizes():
-        for _ in range(2):  # the first step traces, and makes the optimizer's state
-            adamw.zero_grad()
-            with storages:
-                held = pipe.parameters(), model.buffers(), tensors_in(list(adamw.state.values())), inputs.values()
-                storages.add(itertools.chain(*held))
-                storages.peak = storages.total
-                pipe.step((), inputs)
-                if has_optimizer:
-                    adamw.step()
-    return storages.peak
+
+    def step():
+        pipe.step((), inputs)
+        if has_optimizer:
+            adamw.step()
+
+    step()  # the first traces, and makes the optimizer's state
+    adamw.zero_grad()
+    held = *pipe.parameters(), *model.buffers(), *tensors_in(list(adamw.state.values())), *inputs.values()
+    return peak_of(step, held, torch.device("cpu"))
 
 
 def _errors(cases):
@@ -86,6 +63,7 @@ def sharded(shard, microbatches, **options):
 def test_real_peaks_are_within_five_percent():
     cases = [
         (8, 256, "none", sharded("full", 2)),
+        (8, 2048, "none", sharded("full", 1)),  # the fullest moment is the root unit's reduce-scatter
         (64, 2048, "mixed", sharded("full", 1, recompute="full")),
         (8, 256, "mixed", sharded("state", 2)),
         (64, 256, "adamw", {"ranks": 1, "tensor_parallel": 2, "microbatches": 2}),
