@@ -171,3 +171,8 @@ def test_a_pinned_option_does_not_beat_the_free_search(pin):
 @given(*CASES)
 def test_nor_does_any_in_random_cases(ratios, width, length, tightness, pin):
     pinned_is_no_faster(ratios, width, length, tightness, pin)
+
+
+def test_a_refusal_does_not_speak_of_clusters_that_it_could_not_try():
+    with pytest.raises(PlanError, match="allow no mesh of more GPUs"):
+        planner()[0](cluster="2xh100", ranks=1, data_parallel=2, tensor_parallel=1, memory_limit="1MB")

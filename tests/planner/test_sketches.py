@@ -1,0 +1,94 @@
+"""A model costed from a few of its equal blocks, against the same model costed whole."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import fxcost
+from fxcost.api import plan_tracings
+from fxcost.capture.inputs import Inputs
+from fxcost.hardware.catalogue import resolve_device
+from fxcost.planner.costs import Costs
+from fxcost.planner.forms import Form
+from fxcost.planner.tiling import tiled
+from fxcost.recipe.options import Recipe
+from tests.api.test_clusters import planner
+
+
+@pytest.fixture(autouse=True)
+def every_model_counts_as_large(monkeypatch):
+    monkeypatch.setattr(plan_tracings, "LARGE", 0)
+
+
+def tracings_of(model, inputs, fuse=False):
+    device = resolve_device("h100")
+    options = {"autocast": None, "loss_fn": None, "target": None, "measurements": None, "rules": None, "opaque": ()}
+    recipe = Recipe.checked(device=device, optimizer="adamw", discount_masked=False, passes=(), fuse=fuse, **options)
+    return plan_tracings.Tracings(model, Inputs.given((), inputs, None, 0), [device], recipe)
+
+
+def language_model(kind, layers):
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=layers, use_cache=False)
+    with fxcost.MetaTensorMode():
+        model = transformers.AutoModelForCausalLM.from_config(config).bfloat16().train()
+        ids = torch.zeros(1, 512, dtype=torch.long)
+    return model, {"input_ids": ids, "labels": ids}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("kind", "layers", "degree", "fuse", "checkpointed"),
+    [
+        ("gpt2", 12, 1, False, True),  # tied, and so small that the device waits for the host
+        ("llama", 12, 2, True, False),
+        pytest.param("gemma2", 20, 2, False, False, marks=pytest.mark.sweep),  # two kinds of block take turns
+        pytest.param("qwen3_moe", 12, 2, False, False, marks=pytest.mark.sweep),
+    ],
+)
+def test_a_sketch_has_the_whole_models_costs(kind, layers, degree, fuse, checkpointed):
+    model, inputs = language_model(kind, layers)
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+    tracings = tracings_of(model, inputs, fuse)
+    sketch, whole = tracings.sketch(Form(1, degree)), tracings.costed(Form(1, degree)).chain
+    assert np.allclose(sketch.prefix.table, whole.prefix.table, rtol=1e-6, atol=0)
+    assert np.allclose(sketch.totals.table, whole.totals.table, rtol=1e-6, atol=0)
+    assert sorted(sketch.activations) == sorted(whole.activations) and sorted(sketch.units) == sorted(whole.units)
+    for name in ("crossing", "returning", "roughness", "opens", "blocks", "layers"):
+        assert np.array_equal(getattr(sketch, name), getattr(whole, name)), name
+
+
+def test_blocks_of_one_class_and_unequal_sizes_are_costed_whole():
+    with fxcost.MetaTensorMode():
+        model = torch.nn.Sequential(*(torch.nn.Linear(8 + at, 9 + at) for at in range(24)))
+    assert tracings_of(model, {"input": torch.zeros(2, 8)}).sketch(Form(1)) is None
+
+
+def plan_without_sketches(monkeypatch, plan, **options):
+    with monkeypatch.context() as patch:
+        patch.setattr(plan_tracings, "abridged", lambda tape: None)
+        return plan(**options)
+
+
+@pytest.mark.parametrize("tightness", [1.0, pytest.param(0.7, marks=pytest.mark.sweep)])
+def test_the_search_on_sketches_finds_as_fast_a_plan(monkeypatch, tightness):
+    plan = planner([4] * 14, width=2048, batch=4, length=4096)[0]
+    limit = int(tightness * max(plan(cluster="2xh100").peak_memory))
+    sketched = plan(cluster="2xh100", memory_limit=limit)
+    whole = plan_without_sketches(monkeypatch, plan, cluster="2xh100", memory_limit=limit)
+    assert max(sketched.peak_memory) <= limit
+    for family, best in whole.families.items():
+        assert not best.fits or sketched.families[family].step_time <= 1.01 * best.step_time
+
+
+def test_a_false_sketch_is_found_out(monkeypatch):
+    def too_quick(chain, *tiles):
+        true = tiled(chain, *tiles)
+        return dataclasses.replace(true, costs=Costs(true.costs.table / 2))
+
+    plan, options = planner([4] * 14, batch=4)[0], {"ranks": 2, "schedule": "1f1b"}
+    monkeypatch.setattr(plan_tracings, "tiled", too_quick)
+    assert plan(**options)._record == plan_without_sketches(monkeypatch, plan, **options)._record
