@@ -10,6 +10,7 @@ from fxcost.errors import FxcostError
 
 if TYPE_CHECKING:
     from fxcost.api.analysis import analyze, flop_count, trace
+    from fxcost.api.comparison import compare
     from fxcost.api.loading import load
     from fxcost.api.plan import Plan
     from fxcost.api.planning import plan
@@ -34,6 +35,7 @@ __all__ = [
     "Report",
     "Timing",
     "analyze",
+    "compare",
     "flop_count",
     "get_batch_size",
     "get_micro_batch",
@@ -48,6 +50,7 @@ __all__ = [
 
 _HOMES = {
     "api.analysis": ("analyze", "flop_count", "trace"),
+    "api.comparison": ("compare",),
     "api.loading": ("load",),
     "api.plan": ("Plan",),
     "api.planning": ("plan",),

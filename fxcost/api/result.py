@@ -24,6 +24,6 @@ class Result:
         return as_text(self._record)
 
     def _repr_html_(self) -> str:
-        from fxcost.render.html import notebook_frame
+        from fxcost.render.html import in_a_frame, page
 
-        return notebook_frame(self._record)
+        return in_a_frame(page(self._record))

@@ -2,8 +2,9 @@
 
 import argparse
 import dataclasses
+import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from fxcost.cli import options
@@ -16,30 +17,61 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model_arguments(parser)
+    options.add_model_arguments(parser, several_sizes=True)
     options.add_costing_arguments(parser)
     parser.add_argument("--inference", action="store_true", help="cost the forward pass alone, in eval mode")
     parser.add_argument("--max-batch", action="store_true", help="also find the largest batch that fits")
     parser.add_argument("--max-seq", action="store_true", help="also find the longest sequence that fits")
-    parser.add_argument("--memory-limit", metavar="SIZE", help="for those two, as in 80GB (default: the device's)")
+    parser.add_argument(
+        "--memory-limit", metavar="SIZE", help="for those two, or several sizes, as in 80GB (default: the device's)"
+    )
     options.add_output_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    sizes = itertools.product(args.batch or [None], args.seq or [None])
+    runs = [argparse.Namespace(**vars(args) | {"batch": batch, "seq": seq}) for batch, seq in sizes]
+    if len(runs) > 1:
+        return _run_several(runs)
     options.check_outputs(args)
     if args.memory_limit is not None and not (args.max_batch or args.max_seq):
         raise UsageError("--memory-limit is the limit for --max-batch or --max-seq. Give one of those too.")
-    limit = None if args.memory_limit is None else parse_bytes("--memory-limit", args.memory_limit)
+    limit = _memory_limit(args)
+    work, report = _analyzed(runs[0])
+    options.emit(report, args)
+    for line in _largest_sizes(args, work, report, limit or report._record.device.memory):
+        print(line, file=sys.stderr if args.json else sys.stdout)
 
+
+def _run_several(runs: Sequence[argparse.Namespace]) -> None:
+    from fxcost.render.formats import save_sheet
+    from fxcost.render.growth import Point, growth_sheet
+    from fxcost.render.terminal import print_sheet
+
+    args = runs[0]
+    for flag, given in (("--json", args.json), ("--max-batch", args.max_batch), ("--max-seq", args.max_seq)):
+        if given:
+            raise UsageError(f"{flag} is for one size of input. Give one --batch and one --seq, or leave it out.")
+    options.check_sheet_outputs(args)
+    limit = _memory_limit(args)
+    points = [Point(each.batch, each.seq, _analyzed(each)[1]._record) for each in runs]
+    sheet = growth_sheet(points, limit or points[0].report.device.memory)
+    for path in args.output:
+        save_sheet(sheet, path)
+    print_sheet(sheet)
+
+
+def _memory_limit(args: argparse.Namespace) -> int | None:
+    return None if args.memory_limit is None else parse_bytes("--memory-limit", args.memory_limit)
+
+
+def _analyzed(args: argparse.Namespace) -> tuple["Workload", "Report"]:
     from fxcost.api.analysis import analyze
     from fxcost.cli.workload import load_workload, warn_of_frozen_weights
     from fxcost.hardware.catalogue import configured, resolve_device
 
-    device, costing = (
-        configured(resolve_device(args.device), args.network, args.headroom),
-        options.costing_options(args),
-    )
-    work = load_workload(args)
+    device = configured(resolve_device(args.device), args.network, args.headroom)
+    costing, work = options.costing_options(args), load_workload(args)
     if args.max_seq and work.examples is None:
         raise UsageError(f"--max-seq is for a transformers model that takes tokens, which {work.name} is not.")
     if args.inference:
@@ -48,9 +80,7 @@ def run(args: argparse.Namespace) -> None:
         warn_of_frozen_weights(work)
     report = analyze(work.model, work.args, work.kwargs, device=device, backward=not args.inference, **costing)
     report._record = dataclasses.replace(report._record, model=work.name)
-    options.emit(report, args)
-    for line in _largest_sizes(args, work, report, limit or device.memory_budget):
-        print(line, file=sys.stderr if args.json else sys.stdout)
+    return work, report
 
 
 def _largest_sizes(args: argparse.Namespace, work: "Workload", report: "Report", limit: int) -> Iterator[str]:

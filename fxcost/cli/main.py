@@ -21,6 +21,7 @@ _COMMANDS = {
     "plan": "cut a model into pipeline stages",
     "verify": "run a plan on local processes, and compare it with the prediction",
     "show": "print or convert a saved report or plan",
+    "compare": "show what changed between two saved reports or plans",
     "devices": "list the device catalogue",
     "calibrate": "measure this machine, and write a device file",
     "measure": "time a model's hot ops on this machine",

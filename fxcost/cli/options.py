@@ -16,12 +16,18 @@ _MODEL = (
 )
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, several_sizes: bool = False) -> None:
+    """With `several_sizes`, --batch and --seq give lists."""
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
-    parser.add_argument("--batch", type=int, metavar="N", help="samples in one step")
-    parser.add_argument(
-        "--seq", type=_length, metavar="N", help="tokens in a sample, as in 8192 or 8k (default: the model's own)"
-    )
+    sizes = {
+        "--batch": "samples in one step",
+        "--seq": "tokens in a sample, as in 8192 or 8k (default: the model's own)",
+    }
+    for flag, meaning in sizes.items():
+        if several_sizes:
+            parser.add_argument(flag, type=_sizes, metavar="N[,N...]", help=f"{meaning}; several give a plot")
+        else:
+            parser.add_argument(flag, type=_size, metavar="N", help=meaning)
     parser.add_argument("--input", metavar="SHAPE", help="the shape of one sample, as in 3x224x224")
     parser.add_argument("--dtype", help="of the weights: fp32, bf16 or fp16 (default: the model's own)")
     parser.add_argument("--quantize", metavar="SCHEME", help="cost the linear layers as frozen nf4, int8 or fp8")
@@ -36,13 +42,20 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust-remote-code", action="store_true", help="let a Hugging Face model run its own code")
 
 
-def _length(text: str) -> int:
+def _size(text: str) -> int:
     """A k is 1,024."""
     number, thousands = re.subn(r"\s*[kK]\s*$", "", text)
     try:
         return int(number) * 1024**thousands
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is no length. Write it as in 8192 or 8k.") from None
+        raise argparse.ArgumentTypeError(f"{text!r} is no whole number. Write it as in 8192 or 8k.") from None
+
+
+def _sizes(text: str) -> list[int]:
+    """Rising. Thousands written with commas are not taken for a list."""
+    if re.search(r",0\d", text):
+        raise argparse.ArgumentTypeError(f"commas part several sizes. For one, write {text.replace(',', '')}.")
+    return sorted({_size(part) for part in text.strip(", ").split(",")})
 
 
 def add_costing_arguments(parser: argparse.ArgumentParser) -> None:
@@ -91,6 +104,14 @@ def check_outputs(args: argparse.Namespace) -> None:
         whole_number("--depth", args.depth)
     for path in args.output:
         check_format(path, plan=args.command != "analyze")
+        check_writable(path)
+
+
+def check_sheet_outputs(args: argparse.Namespace) -> None:
+    from fxcost.render.formats import check_sheet_format
+
+    for path in args.output:
+        check_sheet_format(path)
         check_writable(path)
 
 

@@ -10,11 +10,11 @@ from fxcost.models.configs import CONFIG_FILES
 
 def refuse_overwriting_inputs(args: argparse.Namespace) -> None:
     given = vars(args)
-    if "model" not in given and "file" not in given:
+    if not given.keys() & {"model", "file", "before"}:
         return
     model = given.get("model", "")
     inputs = [model, model.rpartition(":")[0], *(str(Path(model, file)) for file in CONFIG_FILES if model)]
-    inputs += [given.get("file"), given.get("measurements"), *(given.get("device") or "").split(",")]
+    inputs += [*map(given.get, ("file", "before", "after", "measurements")), *(given.get("device") or "").split(",")]
     outputs = given.get("output") or []
     for output in [outputs] if isinstance(outputs, str) else outputs:
         if any(_same_file(output, path) for path in inputs if path):

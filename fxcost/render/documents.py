@@ -7,6 +7,7 @@ import re
 
 from fxcost.records.plan import PlanRecord
 from fxcost.render import tables
+from fxcost.render.sheets import Sheet
 from fxcost.render.text import printable
 
 _DIRECTIONS = ("forward", "backward", "recompute")
@@ -20,12 +21,18 @@ def _markdown_text(text: str) -> str:
 
 
 def markdown(record: tables.Record) -> str:
-    lines = [f"# {_markdown_text(tables.title(record))}", "", _markdown_text(tables.subtitle(record)), ""]
-    lines += [f"- **{name}**: {figure} ({remark})" for name, figure, remark in tables.facts(record)]
-    lines += [f"- **Warning**: {_markdown_text(note)}" for note in tables.notes(record)]
-    if isinstance(record, PlanRecord):
-        lines += ["", _markdown_text(record.explanation)]
-    for table in tables.tables(record, top=10):
+    heading = tables.title(record), tables.subtitle(record)
+    sheet = Sheet(*heading, tables.notes(record), tables.facts(record), tables.tables(record, top=10))
+    return sheet_as_markdown(sheet, record.explanation if isinstance(record, PlanRecord) else "")
+
+
+def sheet_as_markdown(sheet: Sheet, explanation: str = "") -> str:
+    lines = [f"# {_markdown_text(sheet.title)}", "", _markdown_text(sheet.subtitle), ""]
+    lines += [f"- **{name}**: {figure} ({remark})" for name, figure, remark in sheet.facts]
+    lines += [f"- **Warning**: {_markdown_text(note)}" for note in sheet.notes]
+    if explanation:
+        lines += ["", _markdown_text(explanation)]
+    for table in sheet.tables:
         rule = ["---" if index in table.text_columns else "---:" for index in range(len(table.columns))]
         rows = [table.columns, rule, *([_markdown_text(cell) for cell in row] for row in table.rows)]
         lines += ["", f"## {_markdown_text(table.title)}", "", *(f"| {' | '.join(row)} |" for row in rows)]

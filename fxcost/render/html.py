@@ -33,9 +33,10 @@ def page(record: tables.Record) -> str:
     return re.sub(r"\{\{(\w+)\}\}", lambda match: parts[match[1]], read("page.html"))
 
 
-def notebook_frame(record: tables.Record) -> str:
+def in_a_frame(document: str) -> str:
+    """For a notebook."""
     style = "width:100%;height:900px;border:0"
-    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page(record))}"></iframe>'
+    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(document)}"></iframe>'
 
 
 def _short(seconds: float) -> float:

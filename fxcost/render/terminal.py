@@ -1,10 +1,10 @@
-"""Reports and plans in 80 columns."""
+"""Reports, plans and sheets in 80 columns."""
 
 import collections
 import io
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from rich import box
 from rich.console import Console
@@ -14,6 +14,7 @@ from rich.text import Text
 from fxcost.records.plan import PlanRecord
 from fxcost.records.report import ReportRecord
 from fxcost.render import tables
+from fxcost.render.sheets import Lines, Sheet
 from fxcost.render.text import printable
 
 _WIDTH = 80
@@ -30,9 +31,21 @@ def print_flops(report: ReportRecord) -> None:
     _console().print(_rich(table._replace(columns=table.columns[:4], rows=[row[:4] for row in table.rows])))
 
 
+def print_sheet(sheet: Sheet) -> None:
+    _write_sheet(_console(), sheet)
+
+
 def as_text(record: tables.Record) -> str:
+    return _captured(lambda console: _write(console, record, None, 5))
+
+
+def sheet_as_text(sheet: Sheet) -> str:
+    return _captured(lambda console: _write_sheet(console, sheet))
+
+
+def _captured(write: Callable[[Console], None]) -> str:
     text = io.StringIO()
-    _write(Console(file=text, width=_WIDTH, color_system=None, force_jupyter=False), record, None, 5)
+    write(Console(file=text, width=_WIDTH, color_system=None, force_jupyter=False))
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
@@ -44,26 +57,56 @@ def _console() -> Console:
 
 
 def _write(console: Console, record: tables.Record, depth: int | None, top: int) -> None:
-    console.print(Text(printable(tables.title(record)), "bold"))
-    console.print(Text(printable(tables.subtitle(record)), "dim"))
-    for note in tables.notes(record):
-        console.print(Text(f"! {printable(note)}", "yellow"))
+    _heading(console, tables.title(record), tables.subtitle(record), tables.notes(record))
     found = tables.tables(record, depth, top)
     if isinstance(record, PlanRecord):  # a long list of stages would push the answer off the screen, so it ends on it
         for table in found:
             console.print("", _rich(table))
         _timeline(console, record)
-        _facts(console, record)
+        _facts(console, tables.facts(record))
         console.print("", Text(printable(record.explanation)), sep="\n")
     else:
-        _facts(console, record)
+        _facts(console, tables.facts(record))
         for table in found:
             console.print("", _rich(table))
 
 
-def _facts(console: Console, record: tables.Record) -> None:
+def _write_sheet(console: Console, sheet: Sheet) -> None:
+    """A chart of bars only repeats a table, so it is left out."""
+    _heading(console, sheet.title, sheet.subtitle, sheet.notes)
+    if sheet.facts:
+        _facts(console, sheet.facts)
+    for table in sheet.tables:
+        console.print("", _rich(table))
+    for chart in sheet.charts:
+        if isinstance(chart, Lines):
+            _plot(console, chart)
+
+
+def _plot(console: Console, chart: Lines) -> None:
+    """A bar for each point. What lies above the limit is red."""
     console.print()
-    for name, figure, remark in tables.facts(record):
+    console.print(Text(f"{chart.title}, by {chart.x_name}", "bold"))
+    rows = [(f"{name}  {size:,}".lstrip(), value) for name, points in chart.series for size, value in points]
+    margin, highest = max(len(label) for label, _ in rows), max(value for _, value in rows) or 1
+    scale = (console.width - margin - 12) / highest
+    for label, value in rows:
+        cells = max(round(value * scale), 1)
+        within = cells if chart.limit is None or value <= chart.limit else round(chart.limit * scale)
+        bar = ("█" * within, "blue"), ("▒" * (cells - within), "red")
+        console.print(Text.assemble(f"{label:>{margin}} ", *bar, f" {chart.format(value)}"))
+
+
+def _heading(console: Console, title: str, subtitle: str, notes: Sequence[str]) -> None:
+    console.print(Text(printable(title), "bold"))
+    console.print(Text(printable(subtitle), "dim"))
+    for note in notes:
+        console.print(Text(f"! {printable(note)}", "yellow"))
+
+
+def _facts(console: Console, facts: Sequence[tuple[str, str, str]]) -> None:
+    console.print()
+    for name, figure, remark in facts:
         console.print(
             Text.assemble(f"{name:<12}", (f"{figure:>15}", "bold"), "  ", (remark, "red" if "NOT" in remark else "dim"))
         )

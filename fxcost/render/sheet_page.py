@@ -1,0 +1,40 @@
+"""A sheet as one self-contained page, which needs no script."""
+
+from importlib import resources
+from string import Template
+
+from fxcost.render.html import GENERATOR
+from fxcost.render.plots import plot, text
+from fxcost.render.sheets import Sheet
+from fxcost.render.tables import Table
+
+
+def page(sheet: Sheet) -> str:
+    folder = resources.files("fxcost.render") / "page"
+    sections = [(chart.title, plot(chart)) for chart in sheet.charts]
+    sections += [(table.title, _table(table)) for table in sheet.tables]
+    return Template((folder / "sheet.html").read_text("utf-8")).substitute(
+        generator=GENERATOR,
+        style=(folder / "page.css").read_text("utf-8"),
+        title=text(sheet.title),
+        subtitle=text(sheet.subtitle),
+        facts="".join(
+            f"<div><span>{text(name)}</span><b>{text(figure)}</b><small>{text(remark)}</small></div>"
+            for name, figure, remark in sheet.facts
+        ),
+        notes="".join(f"<li>{text(note)}</li>" for note in sheet.notes),
+        sections="\n".join(f"<section><h2>{text(title)}</h2>{body}</section>" for title, body in sections),
+    )
+
+
+def _table(table: Table) -> str:
+    def row(cells: tuple[str, ...], tag: str) -> str:
+        kinds = ("text" if at in table.text_columns else _sign(cell) for at, cell in enumerate(cells))
+        return "".join(f'<{tag} class="{kind}">{text(cell)}</{tag}>' for kind, cell in zip(kinds, cells, strict=True))
+
+    body = "".join(f"<tr>{row(cells, 'td')}</tr>" for cells in table.rows)
+    return f"<table><thead><tr>{row(table.columns, 'th')}</tr></thead><tbody>{body}</tbody></table>"
+
+
+def _sign(cell: str) -> str:
+    return {"+": "more", "-": "less"}.get(cell[:1], "")
