@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import fxcost
+from benchmarks.options import parser_of
 from tests import oracle, zoo
 from tests.costs.test_count_cases import Experts, Packed, Product
 
@@ -108,6 +109,7 @@ def torchprofile(model: nn.Module, args: Any) -> Counts:
 
 
 def main() -> None:
+    quick = parser_of(__doc__).parse_args().quick
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     tools = {
@@ -121,7 +123,7 @@ def main() -> None:
     torch.manual_seed(0)
     print("Each tool's MACs ÷ a real run's, forward / backward")
     print(f"{'':<20}" + "".join(f"{tool:>17}" for tool in tools))
-    found = cases()
+    found = dict(list(cases().items())[: 2 if quick else None])
     for name, (model, args) in found.items():
         truth, cells = oracle.real_macs(model, args), []
         for tool, count in tools.items():

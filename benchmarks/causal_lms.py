@@ -3,7 +3,6 @@
 python -m benchmarks.causal_lms [--quick] [--only TYPE ...] [--seq 128] [--limit 180] [--log FILE]
 """
 
-import argparse
 import json
 import multiprocessing
 import statistics
@@ -18,6 +17,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import fxcost
+from benchmarks.options import parser_of
 from fxcost.models.loading import load_model
 from fxcost.models.request import Request
 
@@ -83,8 +83,7 @@ def summarise(outcomes: list[Outcome]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help=f"only {' and '.join(_QUICK)}")
+    parser = parser_of(__doc__)
     parser.add_argument("--only", nargs="+", metavar="TYPE", choices=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
     parser.add_argument("--seq", type=int, default=128, help="tokens in the one sample")
     parser.add_argument("--limit", type=float, default=180, help="seconds for each model")

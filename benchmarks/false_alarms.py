@@ -3,12 +3,12 @@
 python -m benchmarks.false_alarms [--source timm torchvision transformers] [--only TEXT]
 """
 
-import argparse
 import warnings
 
 import torch
 
 from benchmarks import models
+from benchmarks.options import parser_of
 from fxcost.capture.inputs import Inputs
 from fxcost.ir.batches import map_tensors
 from fxcost.recipe.microbatches import planning_warnings
@@ -27,13 +27,14 @@ def alarms(example: models.Example) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     parser.add_argument("--source", nargs="+", default=["transformers", "torchvision", "timm"])
     parser.add_argument("--only", nargs="+", default=[""])
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     catalogue = models.catalogue(options.source)
     names, quiet = [name for name in catalogue if any(text in name for text in options.only)], 0
+    names = names[:1] if options.quick else names
     for name in names:
         found = alarms(catalogue[name]())
         quiet += not found

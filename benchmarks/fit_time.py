@@ -3,13 +3,13 @@
 python -m benchmarks.fit_time FOLDER [--cpu DEVICE.toml]
 """
 
-import argparse
 import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks.options import parse_with_tables, parser_of
 from benchmarks.published import fitting, left_out, links, pipelines
 from fxcost.hardware import catalogue, factors
 from fxcost.hardware.datasheets import DATASHEETS
@@ -26,10 +26,10 @@ def write(constants: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     fitting.add_arguments(parser)
     parser.add_argument("--cpu", help="a file from `fxcost calibrate`, whose factors become those of any CPU")
-    args = parser.parse_args()
+    args = parse_with_tables(parser)
     fit, series = fitting.Fit(fitting.read_rows(args)), links.read_series(args.folder)
     everything = np.ones(len(fit.rows), bool)
     general, link_fit, before = fit.general(everything), links.fit(series, series), factors.fitted()
@@ -54,6 +54,8 @@ def main() -> None:
             for fabric, name in fabrics.items()
         },
     }
+    if args.quick:
+        return print(f"Fitted {len(constants['kinds']['cuda'])} factors to invented rows, and wrote nothing.")
     write(constants)  # the pipelines below are predicted with it
     predictions = [*left_out.steps(fit, pipelines.read_runs(args.folder)), *left_out.messages(series)]
     write(constants | {"errors": left_out.errors_by_kind(predictions)})

@@ -7,7 +7,6 @@ The candidates take turns, and each time is the least of three.
 """
 
 import copy
-import sys
 import time
 from collections.abc import Callable
 
@@ -18,10 +17,11 @@ from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 
 import fxcost
+from benchmarks.options import parser_of
 from fxcost.passes import FuseKernels
 from fxcost.runtime.launch import run_locally
 
-VOCABULARY, ROUNDS = 65536, 3
+ROUNDS = 3
 
 
 class Block(nn.Module):
@@ -72,10 +72,10 @@ def seconds(step: Callable[[], object], kind: str, clock: Callable[[], float] = 
     return clock() - start
 
 
-def one_device(kind: str) -> None:
+def one_device(kind: str, vocabulary: int = 65536) -> None:
     width, shape, dtype = (1024, (8, 2048), torch.bfloat16) if kind == "cuda" else (128, (4, 512), torch.float32)
-    model = GPT(VOCABULARY, width, 2).to(kind, dtype)
-    batch = tuple(torch.randint(VOCABULARY, (2, *shape), device=kind))
+    model = GPT(vocabulary, width, 2).to(kind, dtype)
+    batch = tuple(torch.randint(vocabulary, (2, *shape), device=kind))
     eager, fused = (fxcost.analyze(model, batch, device=kind, optimizer=None, fuse=fuse) for fuse in (False, True))
 
     def stepping(function: Callable[..., Tensor]) -> Callable[[], None]:
@@ -99,9 +99,9 @@ def one_device(kind: str) -> None:
         print(line + predicted, flush=True)
 
 
-def two_processes() -> None:
+def two_processes(vocabulary: int, layers: int) -> None:
     torch.manual_seed(0)
-    model, batch = GPT(16384, 128, 8), tuple(torch.randint(16384, (2, 16, 256)))
+    model, batch = GPT(vocabulary, 128, layers), tuple(torch.randint(vocabulary, (2, 16, 256)))
     common = {"ranks": 2, "device": "cpu", "microbatches": 8, "measurements": None}
     plans = {
         "head whole": fxcost.plan(model, batch, passes=FuseKernels(), **common),
@@ -125,8 +125,18 @@ def two_processes() -> None:
             print(f"{share:.0%} of the work in the head, on ranks {holders}")
 
 
-if __name__ == "__main__":
-    if sys.argv[1:] == ["head"]:
-        run_locally(two_processes, 2, timeout=900)
+def main() -> None:
+    parser = parser_of(__doc__)
+    parser.add_argument("part", nargs="?", choices=["head"])
+    args, kind = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
+    if args.quick:
+        one_device(kind, vocabulary=1024)
+        run_locally(two_processes, 2, 1024, 1, timeout=900)
+    elif args.part == "head":
+        run_locally(two_processes, 2, 16384, 8, timeout=900)
     else:
-        one_device("cuda" if torch.cuda.is_available() else "cpu")
+        one_device(kind)
+
+
+if __name__ == "__main__":
+    main()

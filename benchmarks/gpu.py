@@ -19,6 +19,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks import fusing
+from benchmarks.options import parser_of
 from fxcost import kernels
 from fxcost.kernels.stopwatch import Stopwatch
 
@@ -73,6 +74,14 @@ def reduction_ratios(stopwatch: Stopwatch, nbytes: int) -> list[Ratio]:
     ]
 
 
+def quick() -> int:
+    """On the CPU, where the kernels fall back to torch's."""
+    stopwatch = Stopwatch(torch.device("cpu"))
+    for name, found, _ in matmul_ratios(stopwatch, 64) + reduction_ratios(stopwatch, 2**16):
+        print(f"{name}: {found:.2f}×")
+    return 0
+
+
 def main() -> int:
     start = time.monotonic()
     if kernels.backend("cuda") != "triton":
@@ -108,4 +117,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(quick() if parser_of(__doc__).parse_args().quick else main())

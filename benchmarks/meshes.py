@@ -1,11 +1,10 @@
 """Predictions for sharded and tensor-parallel runs, beside the published ones. Its argument is the folder of tables."""
 
-import argparse
 import collections
 import dataclasses
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 
 import fxcost
+from benchmarks.options import parse_with_tables, parser_of
 from benchmarks.published import language_models, pipelines
 from benchmarks.published.liger import cublas_workspace
 from benchmarks.published.rows import read_table
@@ -107,7 +107,7 @@ def megatron(folder: Path) -> Iterator[str]:
     times, peaks = [], []
     for row in read_table(folder / "megatron-b200.csv"):
         if row["model"].startswith("llama") and row["cp"] == "1":
-            config = _llama(row["model"].replace("llama3", "llama-3"), 1, 8)[0].config.to_dict()
+            config = _preset(row["model"].replace("llama3", "llama-3"), 1, 8)[0].config.to_dict()
             config["num_hidden_layers"] = int(row["layers"])
             config["num_key_value_heads"] *= 2 if "405" in row["model"] else 1
             with fxcost.MetaTensorMode():
@@ -135,10 +135,10 @@ def megatron(folder: Path) -> Iterator[str]:
     yield summary("Megatron on B200s, peak", peaks)
 
 
-def practice(folder: Path) -> Iterator[str]:
+def practice(folder: Path, layouts: Sequence[tuple] = PRACTICE, length: int = 8192) -> Iterator[str]:
     """The layouts that practitioners publish, beside those that the search finds."""
-    for name, gpus, batch, published in PRACTICE:
-        model, inputs = _llama(name, batch, 8192)
+    for name, gpus, batch, published in layouts:
+        model, inputs = _preset(name, batch, length)
         options = {"cluster": f"{gpus}xh100", "optimizer": fxcost.Optimizer(master_weights=True), "measurements": None}
         for label, pinned in (("published", published), ("searched", {})):
             plan = fxcost.plan(model, kwargs=inputs, **options, **pinned)
@@ -147,17 +147,18 @@ def practice(folder: Path) -> Iterator[str]:
 
 
 @functools.cache
-def _llama(name: str, batch: int, length: int) -> tuple[Any, Any]:
+def _preset(name: str, batch: int, length: int) -> tuple[Any, Any]:
     work = load_model(name, Request(batch=batch, seq=length, dtype=torch.bfloat16))
     return work.model, work.kwargs
 
 
 def main() -> None:
     parts = {each.__name__: each for each in (trainer, mpt, gpt_3d, megatron, practice)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser = parser_of(__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    args = parser.parse_args()
+    args = parse_with_tables(parser)
+    if args.quick:
+        parts["practice"] = functools.partial(practice, layouts=[("gpt2", 2, 4, {"ranks": 1})], length=128)
     warnings.simplefilter("ignore")
     for name in args.only:
         for line in parts[name](args.folder):

@@ -6,7 +6,6 @@ It needs two idle cores. The contenders take turns, and each figure is the media
 1F1B with eight micro-batches and step SGD, but for the free plan, whose schedule is searched too.
 """
 
-import argparse
 import copy
 import os
 import statistics
@@ -20,6 +19,7 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 import fxcost
+from benchmarks.options import parser_of
 from fxcost.passes import MeasureHotOps
 from fxcost.runtime.launch import run_locally
 
@@ -96,9 +96,10 @@ def one_rank(folder: str, names: list[str], rounds: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     parser.add_argument("--rounds", type=int, default=9)
-    rounds = parser.parse_args().rounds
+    args = parser.parse_args()
+    rounds = 1 if args.quick else args.rounds
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         plans = make_plans(folder)

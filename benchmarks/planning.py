@@ -5,13 +5,13 @@ python -m benchmarks.planning
 Every model has 32 micro-batches under 1F1B on 8 H200s, in bf16.
 """
 
-import argparse
 import statistics
 import warnings
 
 import torch
 
 import fxcost
+from benchmarks.options import parser_of
 from fxcost.models.loading import load_model
 from fxcost.models.request import Request
 from tests.zoo import UNet
@@ -35,12 +35,12 @@ def workload(name: str, batch: int, seq: int | None) -> tuple:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    quick = parser_of(__doc__).parse_args().quick
     warnings.simplefilter("ignore")
     print(
         f"{'model':<14}{'step':>9}{'slowest/mean':>14}   times as fast as: equal blocks, equal parameters, whole blocks"
     )
-    for name, size, seq in MODELS:
+    for name, size, seq in [("unet", 1, None)] if quick else MODELS:
         options = {"ranks": 8, "device": "h200", "microbatches": 32, "schedule": "1f1b", "measurements": None}
         plan, whole = (
             fxcost.plan(*workload(name, 32 * size, seq), **options, split=s) for s in ("auto", "whole-blocks")

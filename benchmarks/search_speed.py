@@ -15,6 +15,7 @@ import sys
 import time
 
 from benchmarks import speed
+from benchmarks.options import parser_of
 
 RANKS = {"llama-3-8b": 8, "llama-3-70b": 32, "llama-3-405b": 128}
 CLUSTERS = {"llama-3-8b": (8, 32), "llama-3-70b": (64, 256), "llama-3-405b": (512, 512)}  # H100s, and the batch
@@ -26,10 +27,11 @@ def search_once(name: str, cluster: bool) -> str:
     from fxcost import MetaTensorMode, Optimizer, plan
     from fxcost.records import codec
 
-    options, shape = {"ranks": RANKS[name], "device": "h100"}, (4 * RANKS[name], 4096)
+    preset = name.partition(":")[0]
+    options, shape = {"ranks": RANKS[preset], "device": "h100"}, (4 * RANKS[preset], 4096)
     if cluster:
-        options = {"cluster": f"{CLUSTERS[name][0]}xh100", "optimizer": Optimizer(master_weights=True)}
-        shape = CLUSTERS[name][1], 8192
+        options = {"cluster": f"{CLUSTERS[preset][0]}xh100", "optimizer": Optimizer(master_weights=True)}
+        shape = CLUSTERS[preset][1], 8192
     with MetaTensorMode():
         model = speed.build(name)[0].bfloat16()
         ids = torch.zeros(shape, dtype=torch.long)
@@ -39,8 +41,19 @@ def search_once(name: str, cluster: bool) -> str:
     return f"{seconds} {memory:.2f} GiB resident, {len(codec.dumps(found._record)) / 1e6:.1f} MB saved: {found!r}"
 
 
+def compare(name: str, cluster: bool, repeats: int) -> None:
+    command = [sys.executable, "-m", "benchmarks.search_speed", "--once", name, *(["--cluster"] if cluster else [])]
+    searches, passes = [], []
+    for _ in range(repeats):  # in turns, so that a slow spell of the machine falls on both
+        seconds, rest = subprocess.check_output(command, text=True).strip().split(" ", 1)
+        searches.append(float(seconds))
+        passes += speed.cold([("peer", name)], 1)
+    ours, peer = statistics.median(searches), statistics.median(passes)
+    print(f"{name}: {ours:.1f}s against {peer:.1f}s, {ours / peer:.2f} times as long; {rest}", flush=True)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     parser.add_argument("models", nargs="*", default=list(RANKS), metavar="MODEL")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cluster", action="store_true")
@@ -48,22 +61,11 @@ def main() -> None:
     options = parser.parse_args()
     if options.once:
         return print(search_once(options.once, options.cluster))
+    if options.quick:
+        compare("llama-3-8b:8", cluster=False, repeats=1)
+        return compare("llama-3-8b:2", cluster=True, repeats=1)
     for name in options.models:
-        command = [
-            sys.executable,
-            "-m",
-            "benchmarks.search_speed",
-            "--once",
-            name,
-            *(["--cluster"] if options.cluster else []),
-        ]
-        searches, passes = [], []
-        for _ in range(options.repeats):  # in turns, so that a slow spell of the machine falls on both
-            seconds, rest = subprocess.check_output(command, text=True).strip().split(" ", 1)
-            searches.append(float(seconds))
-            passes += speed.cold([("peer", name)], 1)
-        ours, peer = statistics.median(searches), statistics.median(passes)
-        print(f"{name}: {ours:.1f}s against {peer:.1f}s, {ours / peer:.2f} times as long; {rest}", flush=True)
+        compare(name, options.cluster, options.repeats)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ It needs two idle cores, for two CPU processes of one thread each. The contender
 median over the rounds. All run two micro-batches on each process, and step SGD.
 """
 
-import argparse
 import copy
 import statistics
 import time
@@ -21,6 +20,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
 
 import fxcost
+from benchmarks.options import parser_of
 from fxcost.runtime.launch import run_locally
 
 VOCABULARY, WIDTH, HEAD, LAYERS, LENGTH, MICROBATCHES = 4096, 512, 64, 4, 256, 2
@@ -110,9 +110,10 @@ def one_rank(rounds: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     parser.add_argument("--rounds", type=int, default=9)
-    times = list(run_locally(one_rank, 2, parser.parse_args().rounds)[0].items())
+    args = parser.parse_args()
+    times = list(run_locally(one_rank, 2, 1 if args.quick else args.rounds)[0].items())
     for (ours, seconds), (peer, theirs) in zip(times[::2], times[1::2], strict=True):
         print(f"{ours:<20}{seconds:6.3f} s   {peer:<20}{theirs:6.3f} s   {seconds / theirs:.2f}×")
 

@@ -12,6 +12,8 @@ import sys
 import time
 from typing import Any
 
+from benchmarks.options import parser_of
+
 MODELS = ("llama-3-8b", "resnet50", "efficientnet_b0", "gpt2")
 
 
@@ -64,18 +66,19 @@ def cold(cases: list[tuple[str, str]], repeats: int) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--once", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.once:
         return print(time_once(*options.once))
+    models, layers, repeats = (["gpt2"], 2, 1) if options.quick else (MODELS, 32, options.repeats)
     print(f"{'model':<18}{'fxcost':>9}{'FlopCounterMode':>17}{'times as fast':>15}")
-    for name in MODELS:
-        ours, peer = cold([("fxcost", name), ("peer", name)], options.repeats)
+    for name in models:
+        ours, peer = cold([("fxcost", name), ("peer", name)], repeats)
         print(f"{name:<18}{ours:>8.2f}s{peer:>16.2f}s{peer / ours:>15.1f}", flush=True)
-    few, many = cold([("fxcost", f"llama-3-8b:{layers}") for layers in (32, 320)], options.repeats)
-    print(f"Llama with 32 and 320 layers: {few:.2f}s and {many:.2f}s, {many / few:.1f} times as long")
+    few, many = cold([("fxcost", f"llama-3-8b:{count}") for count in (layers, 10 * layers)], repeats)
+    print(f"Llama with {layers} and {10 * layers} layers: {few:.2f}s and {many:.2f}s, {many / few:.1f} times as long")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ A step is forward, backward and AdamW. Unless a device file is given, the machin
 cache is neither read nor written.
 """
 
-import argparse
 import statistics
 import tempfile
 import time
@@ -17,6 +16,7 @@ from typing import NamedTuple
 import torch
 
 import fxcost
+from benchmarks.options import parser_of
 from benchmarks.step_models import MODELS, Case
 from fxcost.api.calibration import calibrate
 from fxcost.hardware.catalogue import device_at_hand
@@ -85,11 +85,13 @@ def run(names: list[str], device: fxcost.Device) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--device")
     args = parser.parse_args()
     device = device_at_hand(args.device)
+    if args.quick:
+        return run(["gpt2"], device)
     run(args.models or list(MODELS), device if str(args.device).endswith(".toml") else calibrate(device.kind)[0])
 
 

@@ -3,7 +3,6 @@
 python -m benchmarks.sweep [--check counts memory] [--source timm torchvision transformers] [--only TEXT] [--log FILE]
 """
 
-import argparse
 import contextlib
 import json
 import logging
@@ -20,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 import fxcost
 from benchmarks import models
+from benchmarks.options import parser_of
 from tests import oracle
 
 _MOST_OPTIMIZER_PARAMS = 1e8
@@ -134,7 +134,7 @@ def _spread(label: str, errors: dict[str, float], bound: float) -> None:
 def main() -> None:
     checks = {"counts": check_counts, "memory": check_memory}
     sources = ["transformers", "timm", "torchvision"]
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     parser.add_argument("--check", nargs="+", choices=checks, default=list(checks))
     parser.add_argument("--source", nargs="+", choices=sources, default=sources)
     parser.add_argument("--only", nargs="+", default=[""], help="only models whose name holds one of these")
@@ -150,7 +150,7 @@ def main() -> None:
         for name, build in models.catalogue(options.source).items()
         if any(part in name for part in options.only)
     }
-    for name, build in track(chosen.items(), "Sweeping"):
+    for name, build in track(list(chosen.items())[: 1 if options.quick else None], "Sweeping"):
         example = None
         for check in (check for check in checks if check in options.check and (check, name) not in results):
             try:

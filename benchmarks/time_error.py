@@ -8,7 +8,6 @@ chip. "As shipped" uses the committed ones, and is the figure to read for data t
 The bias is the median of the signed errors: below zero, predictions are too fast.
 """
 
-import argparse
 import collections
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +17,7 @@ from rich.console import Console
 from rich.table import Table
 from scipy.stats import spearmanr
 
+from benchmarks.options import parse_with_tables, parser_of
 from benchmarks.published import fitting, language_models, left_out, liger, links, pipelines
 from benchmarks.published.left_out import Prediction
 from benchmarks.published.rows import MemoryRow, read_table
@@ -102,10 +102,10 @@ def plot(predictions: Sequence[Prediction], path: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     fitting.add_arguments(parser)
     parser.add_argument("--plot", metavar="FILE", help="draw predicted against measured")
-    args = parser.parse_args()
+    args = parse_with_tables(parser)
     rows = fitting.read_rows(args)
     predictions = [
         *left_out.steps(fitting.Fit(rows), pipelines.read_runs(args.folder)),

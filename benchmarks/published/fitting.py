@@ -38,7 +38,6 @@ _CHIP_PULLS |= {"matmul_fp32": 100.0, "shared_lanes": 100.0}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, help="the published CSV files")
     parser.add_argument("--per-family", type=int, metavar="N", help="cost at most N timm models of each family")
     parser.add_argument("--cache", type=Path, help="a folder of your own that keeps the traced models between runs")
 

@@ -3,9 +3,7 @@
 python -m benchmarks.published.fused FOLDER      the folder that holds vocab-parallel-a100.csv
 """
 
-import csv
 import statistics
-import sys
 import warnings
 from pathlib import Path
 
@@ -13,6 +11,8 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 import fxcost
+from benchmarks.options import parse_with_tables, parser_of
+from benchmarks.published.rows import read_table
 from fxcost.passes import FuseKernels
 
 EIGHT_RANKS = {"ranks": 8, "measurements": None}
@@ -30,8 +30,8 @@ def tokens(batch: int, length: int) -> dict[str, torch.Tensor]:
     return {"input_ids": ids, "labels": ids}
 
 
-def compiled_llama() -> None:
-    model = llama(128256, 4096, 14336, 32, 32, 8)
+def compiled_llama(layers: int) -> None:
+    model = llama(128256, 4096, 14336, layers, 32, 8)
     eager, fused = (
         fxcost.analyze(model, (), tokens(1, 8192), device="h100", optimizer=None, measurements=None, fuse=fuse)
         for fuse in (False, True)
@@ -42,8 +42,8 @@ def compiled_llama() -> None:
         print(f"  {name}: {report.step_time:.3f} s ({gain:.2f}×), {peak:.0f} GiB")
 
 
-def balance() -> None:
-    model = llama(262144, 896, 4864, 24, 14, 2)
+def balance(layers: int) -> None:
+    model = llama(262144, 896, 4864, layers, 14, 2)
     for name, options in (("whole", {"passes": FuseKernels()}), ("in pieces", {"fuse": True})):
         plan = fxcost.plan(model, (), tokens(64, 4096), device="h100", stages_per_rank=1, **EIGHT_RANKS, **options)
         times = [stage.time for stage in plan.stages]
@@ -53,8 +53,7 @@ def balance() -> None:
 
 def vocabulary_parallel(folder: Path) -> None:
     """The published runs have Megatron's fused kernels, so both plans have ours. They are fp16, and these bf16."""
-    with (folder / "vocab-parallel-a100.csv").open() as file:
-        rows = [row for row in csv.DictReader(file) if row["seq"] == "2048"]
+    rows = [row for row in read_table(folder / "vocab-parallel-a100.csv") if row["seq"] == "2048"]
     print("| Vocabulary | Published | Predicted |\n|---|---|---|")
     for vocabulary in dict.fromkeys(row["vocab"] for row in rows):
         own = {row["method"]: row for row in rows if row["vocab"] == vocabulary}
@@ -74,6 +73,7 @@ def vocabulary_parallel(folder: Path) -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    compiled_llama()
-    balance()
-    vocabulary_parallel(Path(sys.argv[1]))
+    args = parse_with_tables(parser_of(__doc__))
+    compiled_llama(layers=1 if args.quick else 32)
+    balance(layers=2 if args.quick else 24)
+    vocabulary_parallel(args.folder)
