@@ -7,15 +7,16 @@ import inspect
 from pathlib import Path
 
 import fxcost
+from fxcost.api.comparison import Comparison
 from fxcost.cli.main import parser
 from fxcost.planner import simulation
-from fxcost.records import lifetimes, plan, report
+from fxcost.records import changes, lifetimes, plan, report
 from fxcost.runtime.pipeline import Pipeline
 
 FIXTURE = Path(__file__).parent / "fixtures" / "interface.txt"
 # Results that users get from us, and do not construct.
 RETURNED = [fxcost.Report, fxcost.Plan, Pipeline, simulation.Timeline, plan.StageRecord, plan.Action, plan.Alternative]
-RETURNED += [lifetimes.StorageLifetime, lifetimes.Moment]
+RETURNED += [lifetimes.StorageLifetime, lifetimes.Moment, Comparison, changes.Change, changes.Figures]
 RETURNED += [report.Memory, report.NodeMemory, report.OpRecord, report.OpTypeRecord]
 RETURNED += [report.ModuleRecord, report.MemoryProfile, report.MemoryPoint, report.LiveTensor, report.TimeError]
 

@@ -118,4 +118,9 @@ class Forms:
             return None
         (small, before), (large, after) = ((size, model.chain.totals) for size, model in sizes)
         slope = Costs((after - before).table / (large - small))
+        # The collectives of a single sample need no reordering, so the second sample adds more than later ones do.
+        reordering = np.maximum(slope.communication - before.communication / small, 0)
+        slope.communication -= reordering
+        slope.forward -= reordering / 2
+        slope.backward -= reordering / 2
         return slope if (slope.time >= SATURATED * after.time / large).all() else None

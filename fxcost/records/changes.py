@@ -1,5 +1,6 @@
 """What differs between two reports, or two plans: by module and by type of op, the largest change first."""
 
+import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -32,9 +33,10 @@ class Change:
     before: Figures
     after: Figures
 
-    @property
-    def is_visible(self) -> bool:
-        return _rounded(self.before) != _rounded(self.after)
+
+def is_visible(change: Change) -> bool:
+    """Not where only the number of calls changed, as when a pass removes views."""
+    return _rounded(change.before) != _rounded(dataclasses.replace(change.after, calls=change.before.calls))
 
 
 def by_op_type(before: Record, after: Record) -> tuple[Change, ...]:

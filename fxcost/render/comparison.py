@@ -88,9 +88,9 @@ def _difference(old: float, new: float, format: Format) -> str:
 
 
 def _table(kind: str, rows: Sequence[Change], outside: Change, top: int | None) -> tables.Table:
-    shown = [row for row in rows if row.is_visible][:top]
+    shown = [row for row in rows if changes.is_visible(row)][:top]
     others = [row for row in rows if row not in shown]
-    ending = [changes.summed(f"({len(others):,} others)", others)] if others else []
+    ending = [changes.summed(f"({len(others):,} more)", others)] if others else []
     if max(outside.before.time, outside.after.time) > 1e-12:
         ending.append(outside)
     body = [

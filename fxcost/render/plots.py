@@ -71,7 +71,7 @@ def _lines(chart: Lines) -> Iterator[str]:
     yield from (_label(x(size), bottom + 18, f"{size:,}", "middle") for size in labelled)
     yield _label((_LEFT + right) / 2, _HEIGHT - 6, chart.x_name, "middle")
     if limit:
-        yield level(limit, "limit") + _label(_LEFT + 6, y(limit) - 6, f"limit, {chart.format(limit)}")
+        yield level(limit, "limit") + _label(_LEFT + 6, y(limit) + 14, f"limit, {chart.format(limit)}")
     for at, (_, points) in enumerate(chart.series):
         colour, path = _SERIES[at % len(_SERIES)], " ".join(f"{x(size):.1f},{y(value):.1f}" for size, value in points)
         yield f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>'

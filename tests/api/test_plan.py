@@ -112,6 +112,14 @@ def test_a_faster_rank_gets_more():
     assert made.stages[0].params > 2 * made.stages[1].params
 
 
+def test_a_long_op_is_not_blamed_where_its_rank_has_time_to_spare():
+    """The head is longer than a stage's fair share, and its rank's other stages make up for that."""
+    made = plan(*blocks(8, classes=12288), ranks=2, microbatches=8, schedule="interleaved", stages_per_rank=4)
+    head, work = made.report.modules["head"], sum(stage.time for stage in made.stages)
+    assert head.forward.time + head.backward.time > work / len(made.stages)
+    assert made.limited_by != "op" and "head" not in made._record.explanation
+
+
 def test_what_limits_a_plan():
     assert plan(*blocks(2, classes=2**17), ranks=4, **PINNED).limited_by == "op"
     slow = fxcost.Device(

@@ -7,6 +7,7 @@ import pytest
 import fxcost
 from fxcost.cli.main import main
 from fxcost.models import extras
+from fxcost.records.units import format_bytes, format_seconds
 
 CONFIG = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "vocab_size": 99}
 CONFIG |= {"num_attention_heads": 4, "max_position_embeddings": 16}
@@ -199,3 +200,20 @@ def test_a_model_that_reads_values_is_pointed_to_real_weights(cli):
 def test_torchvision_beyond_classification(cli, model):
     status, out, err = cli(f"analyze {model}")
     assert status == 0 and "Unknown op" not in out, err
+
+
+def test_several_sizes_give_the_figures_of_each_alone(cli, tmp_path):
+    status, out, err = cli("analyze config.json --device h100 --seq 8,1k --batch 1,3 -o sizes.html -o sizes.md")
+    assert status == 0, err
+    for batch, seq in ((1, 8), (3, 1024)):
+        cli(f"analyze config.json --device h100 --seq {seq} --batch {batch} -o one.json")
+        report = fxcost.load(tmp_path / "one.json")
+        row = next(line for line in out.splitlines() if line.split()[:2] == [str(batch), f"{seq:,}"])
+        assert format_seconds(report.step_time) in row and format_bytes(report.memory.peak) in row
+    assert (tmp_path / "sizes.html").read_text("utf-8").count("<circle") == 2 * 4
+
+
+@pytest.mark.parametrize("flags", ["--seq 8,16 --json", "--batch 1,2 --max-batch", "--batch 1,2 -o x.json"])
+def test_what_needs_one_size_refuses_several(cli, flags):
+    status, out, err = cli(f"analyze config.json {flags}")
+    assert (status, out) == (1, "") and flags.split()[2] in err.replace("x.json", "-o")
