@@ -31,6 +31,7 @@ from fxcost.recipe.rewrites import Passes
 from fxcost.recipe.tensor_parallel import tensor_degree, with_tensor_parallel
 from fxcost.records.files import PathLike
 from fxcost.records.limits import whole_number
+from fxcost.runtime.quantised import quantisation_notes
 from fxcost.runtime.state import state_of
 
 
@@ -144,7 +145,8 @@ def plan_over(
     tapes = {each.size: tracing.costed.tape for each, tracing in tracings.traced.items() if each.tensor == 1}
     notes += planning_warnings(model, inputs, form.size, recipe, tapes)
     label_stages(graph_module, Partition(costed, found.layouts, search.devices_of(mesh), search.choices))
-    record = plan_record(graph_module, state_of(model, lambda: costed.tape), example, notes)
+    state = state_of(model, lambda: costed.tape)
+    record = plan_record(graph_module, state, example, [*notes, *quantisation_notes(state, mesh)])
     record = with_comparisons(record, found.families, found.advice)
     for message in record.warnings:
         warnings.warn(message, FxcostWarning, stacklevel=3)

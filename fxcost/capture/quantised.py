@@ -43,6 +43,22 @@ def form_of(tensor: torch.Tensor) -> Quantised | None:
     return Quantised(type(tensor).__name__, tensor.numel(), nbytes, "dense" if _saves_dense_copy(tensor) else "weight")
 
 
+def awaits_quantising(tensor: torch.Tensor) -> bool:
+    """bitsandbytes quantises a weight when it is first moved to a device."""
+    return _is_bitsandbytes(type(tensor), "Params4bit", "Int8Params") and tensor.is_floating_point()
+
+
+def stored_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that hold its values: itself, or the integers and scales that it is made of."""
+    weight: Any = tensor
+    if _is_bitsandbytes(type(tensor), "Params4bit") and (state := weight.quant_state):
+        nested = [state.offset, state.state2.absmax, state.state2.code] if state.nested else []
+        return [weight.data, state.absmax, state.code, *nested]
+    if _is_bitsandbytes(type(tensor), "Int8Params") and weight.SCB is not None:
+        return [weight.data, weight.SCB]
+    return list(_parts(tensor))
+
+
 def _parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     if hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
@@ -101,8 +117,8 @@ def _check_weight(weight: torch.Tensor, layer: type) -> None:
     is_traced = type(weight) is Handle
     if not is_traced and not _is_bitsandbytes(type(weight), "Params4bit", "Int8Params"):
         raise TraceError(
-            f"The weight of a {layer.__name__} has become a plain tensor without its scales, as sharding leaves it. "
-            "Train a quantised model with shard='none'."
+            f"The weight of a {layer.__name__} has become a plain tensor without its scales, and cannot be dequantised. "
+            "Load the quantised model again, and leave its weights as they are."
         )
 
 

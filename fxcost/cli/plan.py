@@ -3,12 +3,11 @@
 import argparse
 import dataclasses
 import json
-import warnings
 from typing import TYPE_CHECKING, Any
 
 from fxcost.api.plan_export import FORMATS
 from fxcost.cli import options
-from fxcost.errors import FxcostWarning, UsageError
+from fxcost.errors import UsageError
 from fxcost.records.limits import whole_number
 from fxcost.records.plan import SCHEDULES
 
@@ -103,7 +102,6 @@ def make_plan(args: argparse.Namespace, work: "Workload | None", **given: Any) -
     from fxcost.api.planning import devices_of, plan_over
     from fxcost.capture.inputs import Inputs
     from fxcost.cli.workload import load_workload, warn_of_frozen_weights
-    from fxcost.models.quantising import is_declared
     from fxcost.recipe.options import Recipe
 
     degrees, names = degrees_of(args)
@@ -111,12 +109,6 @@ def make_plan(args: argparse.Namespace, work: "Workload | None", **given: Any) -
     recipe = Recipe.checked(device=devices[0], **options.costing_options(args), **given)
     work = work or load_workload(args, batch=default_batch(args))
     warn_of_frozen_weights(work)
-    if is_declared(work.model):
-        message = (
-            "This plan is for sizing: fxcost cannot train the quantisation that a config or --quantize names. "
-            "To train, give fxcost.plan a model that bitsandbytes or torchao has quantised."
-        )
-        warnings.warn(message, FxcostWarning, stacklevel=2)
     plan = plan_over(degrees, work.model, Inputs.given(work.args, work.kwargs, None, 0), devices, choices, recipe)
     report = dataclasses.replace(plan._record.report, model=work.name)
     plan._record = dataclasses.replace(plan._record, report=report)

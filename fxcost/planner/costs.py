@@ -48,7 +48,7 @@ class Costs:
     weights = _Figure()  # the parameters as they are computed with
     outer_weights = _Figure()  # of those, the ones outside the repeated blocks
     rounded = _Figure()  # and the ones that are 16-bit copies of master weights
-    buffers = _Figure()
+    buffers = _Figure()  # and quantised weights: the state that is never sharded
     grads = _Figure()
     outer_grads = _Figure()
     scratch = _Figure()  # the optimizer's temporaries

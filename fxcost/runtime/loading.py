@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fxcost.capture.quantised import form_of
 from fxcost.errors import FormatError, UsageError
 from fxcost.records.files import PathLike
 from fxcost.runtime import adapters, conversions, weight_files
@@ -133,12 +134,23 @@ class Loading:
             if other is not source and not _look_alike(source, other):
                 raise FormatError(
                     f"{first} and {name} are tied in the model, and differ in {self._weights}. "
-                    f"Give {name} a parameter of its own before planning."
+                    f"Untie them before planning, as from_pretrained would: {self._untying(found)}"
                 )
         return source
 
+    def _untying(self, tied: Mapping[str, Stored]) -> str:
+        """Python that gives a parameter of its own to each of these that differs from the first."""
+        first, *others = tied
+        paths = [_as_python(name) for name in others if not _look_alike(tied[first], tied[name])]
+        return "; ".join(f"{path} = copy.deepcopy({path})" for path in paths)
+
     def _checked(self, name: str) -> Stored:
         stored, tensor = self.sources[name], self._state[name]
+        if form_of(tensor):
+            raise UsageError(
+                f"{name} is quantised in the model, and fxcost does not quantise what it reads. "
+                "Load the base with from_pretrained, and give as `weights` nothing, or an adapter."
+            )
         if isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point() and stored.dtype in ("I8", "U8"):
             raise FormatError(f"{name} is quantised to integers in {self._weights}. Give unquantised weights.")
         if stored.shape != tensor.shape:
@@ -186,6 +198,10 @@ def _pretrained_in(model: torch.nn.Module) -> tuple[str, Any] | None:
         if conversions.is_pretrained(module) and not any(prefix.startswith(outer) for outer, _ in found):
             found.append((prefix, module))
     return found[0] if len(found) == 1 else None
+
+
+def _as_python(name: str) -> str:
+    return "model" + "".join(f".{part}" if part.isidentifier() else f"._modules[{part!r}]" for part in name.split("."))
 
 
 def _look_alike(one: Stored, other: Stored) -> bool:

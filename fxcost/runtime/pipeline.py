@@ -17,6 +17,7 @@ from fxcost.runtime.exporting import Export, export_of
 from fxcost.runtime.gradients import clip
 from fxcost.runtime.holdings import Holdings
 from fxcost.runtime.microbatch import ThisProcess
+from fxcost.runtime.quantised import check_savable, check_trainable
 from fxcost.runtime.retracing import Retracer
 from fxcost.runtime.steps import Groups, Steps
 
@@ -52,6 +53,7 @@ class Pipeline:
             state = retracer.checked_state()
             if any(isinstance(tensor, DTensor) for tensor in state.values()):
                 raise UsageError("The model is already sharded. Build it again, and load a checkpoint.")
+            check_trainable(state, self._device)
             return state
 
         layout = [(stage.rank, stage.start, stage.state, stage.regions) for stage in plan.stages]
@@ -117,6 +119,8 @@ class Pipeline:
             holdings.follow_the_state()
             blanks = holdings.blanks()
             export = export_of(self._retracer.model, blanks, dist.get_world_size(), holdings.base)
+            entries = (entry for file in export.files.values() for entry in file)
+            check_savable(holdings.state, (name for entry in entries for name in entry.names))
             return checkpoints.folder_at(folder), export, blanks
 
         def facts(found: tuple[Path, Export, Any]) -> dict[str, Any]:

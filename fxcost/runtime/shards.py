@@ -22,7 +22,7 @@ from fxcost.records.plan import PlanRecord
 from fxcost.runtime import pieces, weight_reads
 from fxcost.runtime.agreement import together
 from fxcost.runtime.early_sums import Gradient
-from fxcost.runtime.state import Held, Peers, added, can_shard, copy_from_leader, group_along
+from fxcost.runtime.state import Held, Peers, added, can_shard, copy_from_leader, group_along, is_dense_weight
 from fxcost.runtime.units import Share, Units
 from fxcost.runtime.weight_files import Stored
 from fxcost.runtime.weights import Weights, materialise, refuse_blanks
@@ -103,7 +103,7 @@ class Shards:
         self._stages = {at: set(stage.state) for at, stage in enumerate(plan.stages) if stage.rank == rank}
         self._blocks = {block: at for at, block in enumerate(plan.blocks)}
         self._axes = {weight.name: weight.axis for weight in plan.split_weights}
-        weights = [each for each in held if isinstance(each.tensor, torch.nn.Parameter)]
+        weights = [each for each in held if is_dense_weight(each.tensor)]
         shares = {each.number: self._share_of(each) for each in weights}
         self._units = None
         if mesh.shard > 1:
@@ -124,7 +124,7 @@ class Shards:
         self._stand_ins = {name: self.blanks[name] for name in self._numbers}
         self._own = {name: self._parameters[number] for name, number in self._numbers.items()}
         self.held = [each._replace(tensor=self._parameters.get(each.number, each.tensor)) for each in held]
-        others = {name: self.blanks[name] for name, t in state.items() if isinstance(t, torch.nn.Parameter)}
+        others = {name: self.blanks[name] for name, t in state.items() if is_dense_weight(t)}
         self.state = {**state, **others, **self._own}
         self._tables = {name: self._table_of(name) for name in state} if self._module else {}
 
@@ -343,8 +343,8 @@ def _watch_optimizers() -> None:
 
 
 def _blank(tensor: torch.Tensor) -> torch.Tensor:
-    if not isinstance(tensor, torch.nn.Parameter):
-        return torch.empty_like(tensor, device="meta")
+    if not is_dense_weight(tensor):
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     if tensor.is_meta and tensor.is_contiguous():
         return tensor
     blank = torch.nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), tensor.requires_grad)

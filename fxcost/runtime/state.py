@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from fxcost.capture.quantised import form_of, stored_tensors
 from fxcost.ir import annotations
 from fxcost.ir.tape import Tape
 from fxcost.records.mesh import Axis, Mesh
@@ -85,8 +86,13 @@ class Held(NamedTuple):
         return self.holders.ranks[0] == dist.get_rank()
 
 
+def is_dense_weight(tensor: torch.Tensor) -> bool:
+    """A quantised weight is held as a buffer is: whole, and in the model's own tensor."""
+    return isinstance(tensor, torch.nn.Parameter) and not form_of(tensor)
+
+
 def can_shard(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point() and tensor.dim() > 0 < tensor.numel()
+    return is_dense_weight(tensor) and tensor.is_floating_point() and tensor.dim() > 0 < tensor.numel()
 
 
 def held_here(record: PlanRecord, state: Mapping[str, torch.Tensor]) -> list[Held]:
@@ -114,9 +120,8 @@ def held_here(record: PlanRecord, state: Mapping[str, torch.Tensor]) -> list[Hel
 
 
 def copy_from_leader(held: Iterable[Held]) -> None:
-    for each in held:
-        tensor = fsdp.local(each.tensor).detach()
-        if len(each.holders.ranks) > 1 and tensor.numel():
+    for each in (each for each in held if len(each.holders.ranks) > 1):
+        for tensor in (part.detach() for part in stored_tensors(fsdp.local(each.tensor)) if part.numel()):
             data = tensor.contiguous()
             dist.broadcast(data.reshape(-1).view(torch.uint8), each.holders.ranks[0], each.holders.group)
             if not each.leads and not tensor.is_contiguous():

@@ -26,7 +26,8 @@ def materialise(model: Any, held: Sequence[Held], weights: Weights, device: torc
         if tensor.is_meta:
             fill(tensor, device, data)
         else:
-            tensor.data = tensor.data.to(device)
+            if tensor.device != device:
+                tensor.data = tensor.data.to(device)
             if data is not None:
                 tensor.detach().copy_(data)
     if callable(weights):

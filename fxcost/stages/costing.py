@@ -25,7 +25,7 @@ from fxcost.stages.homes import StateHomes
 from fxcost.stages.memory import StageSimulator, activations_of
 from fxcost.stages.modules import replayable
 from fxcost.stages.outline import Outline
-from fxcost.stages.units import UnitsOfWeights, shard_of
+from fxcost.stages.units import UnitsOfWeights, is_sharded, shard_of
 
 _TENSORS_A_SAMPLE = 72  # an optimizer is timed on so many, so that one tensor bears its share of a common launch
 
@@ -83,8 +83,9 @@ class CostedOps:
         params = sum(value.storage.nbytes for value in weights)
         if shards > 1:  # the shards are the master weights, if there are any
             trained = [shard_of(as_stepped(self.optimizer, spec), shards) for spec in trained]
-            frozen = [shard_of(value.spec, shards) for value in weights if not self.homes.is_trained(value)]
-            params = sum(spec.nbytes for spec in (*trained, *frozen))
+            frozen = [shard_of(v.spec, shards) for v in weights if is_sharded(v) and not self.homes.is_trained(v)]
+            whole = [value.storage for value in weights if not is_sharded(value)]
+            params = sum(each.nbytes for each in (*trained, *frozen, *whole))
         update = self.update(trained)
         buffers = sum(value.storage.nbytes for value in held if value.storage.kind != "param")
         grads = sum(as_stepped(self.optimizer, spec).nbytes for spec in trained)
@@ -149,17 +150,19 @@ class CostedOps:
             by_step.copies[:, step.index] = sum(storage.nbytes for storage in fresh & saved)
             groups[tuple(sorted(flow.remade_for[step]))] += by_step[:, step.index]
         late = {weight for _, weight in self._deferred.values()}
-        state_costs = functools.cache(self._state_costs)
+        weight_costs = functools.cache(self._weight_costs)
         for value, users in self.homes.users.items():
             storage, trained = value.storage, self.homes.is_trained(value)
             outer = self._units.block_of(value) is None
-            groups[users] += state_costs(value.spec, storage.nbytes, storage.kind, trained, value in late, outer)
+            if is_sharded(value):
+                groups[users] += weight_costs(value.spec, storage.nbytes, trained, value in late, outer)
+            else:
+                count, nbytes = value.elements if storage.kind == "param" else 0, storage.nbytes
+                groups[users] += Costs.zeros(len(self.devices), params=count, state=nbytes, buffers=nbytes)
         return groups
 
-    def _state_costs(self, spec: TensorSpec, nbytes: int, kind: str, trained: bool, late: bool, outer: bool) -> Costs:
-        """[kind of device], for one parameter or buffer."""
-        if kind != "param":
-            return Costs.zeros(len(self.devices), state=nbytes, buffers=nbytes)
+    def _weight_costs(self, spec: TensorSpec, nbytes: int, trained: bool, late: bool, outer: bool) -> Costs:
+        """[kind of device], for one dense parameter."""
         costs = Costs.zeros(len(self.devices), params=spec.numel, state=nbytes, weights=nbytes)
         costs.outer_weights = nbytes if outer else 0
         if not trained:

@@ -11,6 +11,11 @@ from fxcost.planner.chain import Unit
 from fxcost.stages.homes import StateHomes
 
 
+def is_sharded(value: Value) -> bool:
+    """Whether a plan that shards divides it. A quantised weight stays whole, as a buffer does."""
+    return value.storage.kind == "param" and not value.storage.quantised
+
+
 def shard_of(spec: TensorSpec, shards: int) -> TensorSpec:
     """One share of its first axis, which is padded to a multiple of `shards`."""
     rows, *rest = spec.shape or (1,)
@@ -30,7 +35,7 @@ class UnitsOfWeights:
     def grouped(self, state: Iterable[Value]) -> dict[str | None, list[Value]]:
         groups: dict[str | None, list[Value]] = defaultdict(list, {None: []})
         for value in state:
-            if value.storage.kind == "param":
+            if is_sharded(value):
                 groups[self.block_of(value)].append(value)
         return groups
 

@@ -1,5 +1,6 @@
 """`weights=` and `save_weights` on Hugging Face folders. `from_pretrained` and `save_pretrained` are the truth."""
 
+import copy
 import json
 from unittest import mock
 
@@ -125,10 +126,21 @@ def test_weights_of_another_model_or_of_none_are_refused(tmp_path, alone):
             pipeline(on_meta(kind, tmp_path, **settings), weights)
 
 
-def test_a_tie_that_the_files_do_not_have_is_refused(tmp_path, alone):
-    kind = type(saved(hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER)), tmp_path))
-    with pytest.raises(fxcost.FxcostError, match="are tied in the model, and differ"):
-        pipeline(on_meta(kind, tmp_path, tie_word_embeddings=True), tmp_path)
+def test_a_tie_that_the_files_do_not_have_is_refused_with_code_that_undoes_it(tmp_path, alone):
+    """As in Flan-T5, whose head has values of its own, and whose three embeddings are one."""
+    kind, inputs = hf.T5ForConditionalGeneration, TEXT | {"use_cache": False}
+    untied = kind(hf.T5Config(vocab_size=50, d_model=16, d_kv=4, d_ff=8, num_layers=1, decoder_start_token_id=0))
+    untied.lm_head.weight = copy.deepcopy(untied.lm_head.weight)
+    saved(untied, tmp_path / "in")
+    model = on_meta(kind, tmp_path / "in")
+    with pytest.raises(fxcost.FxcostError, match="are tied in the model, and differ") as refusal:
+        pipeline(model, tmp_path / "in", inputs)
+    exec(str(refusal.value).rpartition(": ")[2], {"model": model, "copy": copy})
+    pipe = pipeline(model, tmp_path / "in", inputs)
+    assert_equal(pipe.state_dict(), kind.from_pretrained(tmp_path / "in").state_dict())
+    loss = train(pipe, inputs)
+    pipe.save_weights(tmp_path / "out")
+    torch.testing.assert_close(kind.from_pretrained(tmp_path / "out")(**inputs).loss, loss)
 
 
 def test_a_module_around_a_pretrained_model_and_an_adapters_copy_of_a_tied_head(tmp_path, alone):

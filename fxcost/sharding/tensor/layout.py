@@ -56,7 +56,8 @@ class Structure:
         self._hooked = {step.inputs[0] for step in tape.steps if step.func is torch.Tensor.register_hook}
 
     def can_be_split(self, value: Value) -> bool:
-        return value.storage not in self._aliased and value not in self._hooked and not value.dynamic
+        is_pinned = value.storage in self._aliased or value in self._hooked
+        return not (is_pinned or value.dynamic or value.storage.quantised)
 
     def can_work_on_shares(self, step: Step) -> bool:
         """Code that fxcost cannot see into may hold sizes of its own."""

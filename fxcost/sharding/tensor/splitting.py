@@ -41,6 +41,10 @@ def _notes(obstacles: Mapping[Step, Obstacle], size: int) -> tuple[str, ...]:
         return re.sub(r"(?<![^.])\d+(?![^.])", "*", step.module) or f"{step.op} at {_line(step)}"
 
     def why(step: Step, obstacle: Step | None) -> str:
+        if _is_quantised(step):
+            return "its weight is quantised, and is not split"
+        if obstacle and _is_quantised(obstacle):
+            return f"its columns would meet the quantised weight of {name(obstacle)}"
         if obstacle is None:
             return f"its {step.outputs[0].spec.shape[-1]} columns do not divide by {size}"
         if obstacle is step:
@@ -50,6 +54,10 @@ def _notes(obstacles: Mapping[Step, Obstacle], size: int) -> tuple[str, ...]:
 
     counts = dict.fromkeys((name(step), why(step, obstacle.step)) for step, obstacle in obstacles.items())
     return tuple(f"{layer} stays whole: {reason}." for layer, reason in counts)
+
+
+def _is_quantised(step: Step) -> bool:
+    return any(value.storage.quantised for value in step.inputs)
 
 
 def _line(step: Step) -> str:

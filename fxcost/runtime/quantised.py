@@ -1,0 +1,58 @@
+"""What a pipeline can do with quantised weights. They are frozen, and whole on each process that runs their stage."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from fxcost.capture.quantised import awaits_quantising, form_of
+from fxcost.errors import UsageError
+from fxcost.records.mesh import Mesh
+from fxcost.records.units import format_bytes
+
+_FOR_SIZING = (
+    "This plan is for sizing, and cannot train: {}. "
+    "To train, give fxcost.plan a model that bitsandbytes or torchao has quantised."
+)
+
+
+def quantisation_notes(state: Mapping[str, torch.Tensor], mesh: Mesh) -> list[str]:
+    """What a plan on this mesh has to say of the quantised weights."""
+    notes = [reason] if (reason := _why_only_costed(state)) else []
+    forms = {id(tensor): form for tensor in state.values() if (form := form_of(tensor))}
+    if forms and (mesh.shard > 1 or mesh.tensor > 1):
+        notes.append(
+            f"{format_bytes(sum(form.nbytes for form in forms.values()))} of quantised weights are neither sharded nor "
+            "split, since their libraries compute only on whole ones. More pipeline ranks would divide them."
+        )
+    return notes
+
+
+def _why_only_costed(state: Mapping[str, torch.Tensor]) -> str | None:
+    """None if every quantised weight has its values."""
+    for name, tensor in state.items():
+        if form := form_of(tensor):
+            if form.declared:
+                return _FOR_SIZING.format("the quantisation that a config or --quantize names is only costed")
+            if tensor.is_meta or awaits_quantising(tensor):
+                return _FOR_SIZING.format(f"{name} has no quantised values yet, and `weights` cannot give it any")
+    return None
+
+
+def check_trainable(state: Mapping[str, torch.Tensor], device: torch.device) -> None:
+    if reason := _why_only_costed(state):
+        raise UsageError(reason)
+    for name, tensor in state.items():
+        if form_of(tensor) and tensor.device != device:
+            raise UsageError(
+                f"{name} is quantised and on {tensor.device}, and this process computes on {device}. "
+                "Load the model there, so that its library moves the scales too."
+            )
+
+
+def check_savable(state: Mapping[str, torch.Tensor], names: Iterable[str]) -> None:
+    """`names` are those that `save_weights` would write."""
+    if name := next((name for name in names if form_of(state[name])), None):
+        raise UsageError(
+            f"{name} is quantised, and fxcost does not write its library's format. "
+            "Train an adapter, which is saved without its base, or call save_checkpoint."
+        )
