@@ -16,6 +16,7 @@ from fxcost.records import limits
 
 CHECK_EVERY = 1024  # steps
 _MARKED = re.compile(r'^@use_kernel_func_from_hub_with_fallback\(\s*"\w+",\s*"(\w+)".*?^def (\w+)', re.M | re.S)
+_FOR_THE_CPU = re.compile(r"^def (\w+_cpu)\(", re.M)  # as RWKV's scan, beside a kernel from the Hub
 _SLOW_METHODS = ("slow_forward", "torch_forward")  # as earlier releases name a mixer's reference code
 _SAFETY = 0.9  # for the calls outside the loop
 
@@ -26,12 +27,13 @@ def _is_from_transformers(cls: object) -> bool:
 
 @functools.cache
 def _references(file: str) -> dict[str, str]:
-    """The reference functions in a model's file, each with the package whose kernel would replace it.
+    """The reference functions in a model's file, each with the source of the kernel that would replace it.
 
     The source is read, since what the decorator leaves behind depends on which packages are installed.
     """
-    marked = {name: package for package, name in _MARKED.findall("".join(linecache.getlines(file)))}
-    return dict.fromkeys(_SLOW_METHODS, "mamba_ssm") | marked
+    source = "".join(linecache.getlines(file))
+    marked = {name: package for package, name in _MARKED.findall(source)}
+    return dict.fromkeys(_SLOW_METHODS, "mamba_ssm") | dict.fromkeys(_FOR_THE_CPU.findall(source), "the Hub") | marked
 
 
 def notes(steps: Sequence[Step], classes: Collection[type]) -> list[str]:

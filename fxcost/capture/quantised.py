@@ -117,7 +117,7 @@ def _check_weight(weight: torch.Tensor, layer: type) -> None:
     is_traced = type(weight) is Handle
     if not is_traced and not _is_bitsandbytes(type(weight), "Params4bit", "Int8Params"):
         raise TraceError(
-            f"The weight of a {layer.__name__} has become a plain tensor without its scales, and cannot be dequantised. "
+            f"The weight of a {layer.__name__} has become a plain tensor without its scales. "
             "Load the quantised model again, and leave its weights as they are."
         )
 

@@ -35,7 +35,7 @@ def with_saved_adapter(model: torch.nn.Module, fields: dict[str, Any], request: 
     settings = {each.name: fields[each.name] for each in dataclasses.fields(cls) if each.init and each.name in fields}
     if "init_lora_weights" in settings:  # some ways to start an adapter decompose the base's values
         settings["init_lora_weights"] = True
-    return _adapted(model, cls(**settings | {"inference_mode": False}), request)
+    return _adapted(model, cls(**settings | {"inference_mode": False, "base_model_name_or_path": None}), request)
 
 
 def _adapted(model: torch.nn.Module, config: Any, request: Request) -> torch.nn.Module:

@@ -50,6 +50,11 @@ def _from_adapter(name: str, path: Path, fields: dict[str, Any], request: Reques
     base = str(beside) if beside.is_file() else str(fields.get("base_model_name_or_path") or "")
     if not base:
         raise UsageError(f"{path} names no base model. Set base_model_name_or_path, or put a config.json beside it.")
+    if Path(base).is_absolute() and not Path(base).exists():
+        raise UsageError(
+            f"{path} names the base model {base}, which is not on this machine. "
+            "Correct base_model_name_or_path, or put the base's config.json beside it."
+        )
     config = None if preset(base) is not None else configs.find(base)
     if config and "peft_type" in configs.fields_in(config):
         raise UsageError(f"The base model of {path}, {base}, is an adapter too. Name the model that both adapt.")
@@ -84,6 +89,8 @@ def _from_transformers(name: str, path: Path | None, request: Request, head: str
         model = _build(transformers, config, request, head)
     if hasattr(model.base_model, "set_default_language") and not config.default_language:
         model.base_model.set_default_language(config.languages[0])  # each language's adapter costs the same
+    if type(model).__name__.endswith("ForSequenceClassification") and getattr(text, "pad_token_id", 0) is None:
+        text.pad_token_id = 0  # a decoder needs one to find the last token of each sample in a batch
     if quantisation:
         quantising.as_configured(model, quantisation)
     return examples.workload(name, model.train(), request)

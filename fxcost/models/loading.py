@@ -25,7 +25,8 @@ def load_model(name: str, request: Request) -> Workload:
     except FxcostError:
         raise
     except Exception as error:
-        raise UsageError(f"Building {name} raised {type(error).__name__}: {error}. Check the model.") from error
+        cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
+        raise UsageError(f"Building {name} raised {cause}. Check the model.") from error
 
 
 def _load(name: str, request: Request) -> Workload:

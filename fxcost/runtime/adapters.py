@@ -29,11 +29,11 @@ def base_name(name: str) -> str:
 
 
 def layer_of(model: torch.nn.Module, name: str) -> Any:
-    """The layer in whose adapter the tensor of this name is. None for a tensor of the base."""
+    """The layer in whose adapter the tensor of this name is. None for a tensor of the base, or a copy of one."""
     parts = name.split(".")
     for depth in range(len(parts)):
         module = model.get_submodule(".".join(parts[:depth]))
-        if parts[depth] in getattr(module, "adapter_layer_names", ()) or parts[depth] == "prompt_encoder":
+        if parts[depth] in {*getattr(module, "adapter_layer_names", ()), "prompt_encoder"} - {"modules_to_save"}:
             return module
     return None
 

@@ -58,7 +58,11 @@ class Loading:
         names = list(dict.fromkeys(self.new))
         more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
         listed = ", ".join(names[:_MOST_LISTED]) + more
-        return f"{self._weights} lacks these, which are newly initialised: {listed}." if names else None
+        return (
+            f"{self._weights} lacks these, or has them for other classes, so they are newly initialised: {listed}."
+            if names
+            else None
+        )
 
     def _found_in(self, weights: PathLike) -> None:
         path, adapter = weight_files.locate(weights), {}
@@ -122,7 +126,16 @@ class Loading:
                 found[name] = made.get(own)
             else:  # its whole name comes first, as in a checkpoint of an adapted model
                 found[name] = files.get(own) or made.get(in_base.get(name, ""))
-        return {name: stored for name, stored in found.items() if stored}
+        return {name: stored for name, stored in found.items() if stored and not self._has_other_labels(name, stored)}
+
+    def _has_other_labels(self, name: str, stored: Stored) -> bool:
+        """Whether it belongs to a head for another number of classes than the files'. Such a head starts anew."""
+        if self._inner is None:
+            return False
+        inner, shape = self._inner[1], self._state[name].shape
+        is_in_head = inner.base_model is not inner and not unwrapped(name).startswith(self._body())
+        differs_in_rows = shape[:1] != stored.shape[:1] and shape[1:] == stored.shape[1:]
+        return is_in_head and differs_in_rows and shape[:1] == (getattr(inner.config, "num_labels", None),)
 
     def _one_source(self, tied: Sequence[str]) -> Stored | None:
         """`from_pretrained` would undo a tie whose tensors differ in the files. A plan has been made with it."""
@@ -186,8 +199,14 @@ class Loading:
         prefix, inner = self._inner
         if any(re.search(pattern, name) for pattern in inner._keys_to_ignore_on_load_missing or ()):
             return False
-        body = prefix if inner.base_model is inner else f"{prefix}{inner.base_model_prefix}."
-        return unwrapped(name).startswith(body) and bool(_IN_A_BLOCK.search(unwrapped(name).removeprefix(prefix)))
+        own = unwrapped(name)
+        return own.startswith(self._body()) and bool(_IN_A_BLOCK.search(own.removeprefix(prefix)))
+
+    def _body(self) -> str:
+        """The prefix of the names in the transformers model that are not its head's."""
+        assert self._inner is not None
+        prefix, inner = self._inner
+        return prefix if inner.base_model is inner else f"{prefix}{inner.base_model_prefix}."
 
 
 def _pretrained_in(model: torch.nn.Module) -> tuple[str, Any] | None:

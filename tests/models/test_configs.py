@@ -117,6 +117,15 @@ def test_a_saved_adapter_trains_what_peft_trains(tmp_path):
         assert (report.memory.grads // 4, report.params) == real.get_nb_trainable_parameters()
 
 
+def test_an_adapter_for_classes_takes_a_batch_and_a_base_that_has_moved_is_named(tmp_path):
+    config = pytest.importorskip("peft").LoraConfig(task_type="SEQ_CLS", base_model_name_or_path=str(tmp_path / "base"))
+    config.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(fxcost.FxcostError, match="base, which is not on this machine"):
+        load(tmp_path / "adapter")
+    transformers.LlamaConfig(**TEXT).save_pretrained(tmp_path / "base")
+    assert_counts_as_a_real_run(load(tmp_path / "adapter", batch=2, seq=4, real=True))
+
+
 def test_an_adapter_on_the_hub_is_put_on_the_base_that_it_names(tmp_path, monkeypatch):
     pytest.importorskip("peft")
     adapter = {"peft_type": "LORA", "r": 2, "target_modules": ["q_proj"], "base_model_name_or_path": "some/base"}
@@ -168,6 +177,12 @@ MAMBA = {"hidden_size": 16, "vocab_size": 64, "state_size": 4, "num_hidden_layer
 def test_a_reference_scan_is_named(fields, tmp_path):
     with pytest.warns(FxcostWarning, match="the figures are the fallback's.*mamba_ssm"):
         analyse(load(tmp_path, MAMBA | fields, seq=4))
+
+
+def test_a_scan_that_transformers_does_not_mark_is_named(tmp_path):
+    fields = {"model_type": "rwkv", "hidden_size": 16, "num_hidden_layers": 2, "vocab_size": 64}
+    with pytest.warns(FxcostWarning, match="reference code for rwkv_linear_attention_cpu"):
+        analyse(load(tmp_path, fields, seq=4))
 
 
 def test_attention_alone_is_no_fallback(tmp_path):

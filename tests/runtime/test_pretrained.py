@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import fxcost
 from fxcost.runtime import weight_files
 from tests.runtime.alone import one_rank, our_warnings
-from tests.runtime.ranks import make_plan, on_ranks, whole
+from tests.runtime.ranks import make_plan, mse, on_ranks, whole
 
 SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 50}
 DECODER = SMALL | {"num_key_value_heads": 2, "use_cache": False}
@@ -95,6 +95,23 @@ def test_a_new_head_is_initialised_as_transformers_does_and_listed(tmp_path, alo
             assert float(state[name].std()) == pytest.approx(float(tensor.std()), rel=0.25), name
         else:
             assert torch.equal(state[name], tensor), name
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_head_for_another_number_of_classes_starts_anew(lora, tmp_path, alone):
+    kind, settings = hf.LlamaForSequenceClassification, {"num_labels": 200, "initializer_range": 0.5}
+    expected = saved(kind(hf.LlamaConfig(**DECODER, pad_token_id=0)), tmp_path)
+    model = on_meta(kind, tmp_path, **settings)
+    if lora:
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS"))
+    with our_warnings() as warned:
+        state = pipeline(model, tmp_path, CLASSES).state_dict()
+    assert warned[-1].endswith("newly initialised: score.weight.")
+    heads = [tensor for name, tensor in state.items() if "score" in name]
+    assert len(heads) == 1 + lora and torch.equal(heads[0], heads[-1])
+    assert float(heads[0].std()) == pytest.approx(0.5, rel=0.1)
+    assert torch.equal(next(iter(state.values())), expected.model.embed_tokens.weight)
 
 
 def test_a_base_from_a_heads_file_a_compiled_model_and_a_checkpoint(tmp_path, alone):
@@ -204,6 +221,24 @@ def test_a_failed_save_leaves_the_folder_as_it_was_and_a_good_one_leaves_no_old_
         index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
         assert {file.name for file in tmp_path.glob("*.safetensors")} == set(index["weight_map"].values())
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_diffusers_model_goes_in_and_out_as_diffusers_writes_it(tmp_path, alone):
+    kind = pytest.importorskip("diffusers").UNet2DModel
+    blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["UpBlock2D"], "layers_per_block": 1}
+    expected = saved(kind(4, block_out_channels=[8], norm_num_groups=2, **blocks), tmp_path / "in")
+    with fxcost.MetaTensorMode():
+        model = kind.from_config(kind.load_config(tmp_path / "in"))
+    inputs, noise = (torch.randn(2, 3, 4, 4), torch.tensor([3, 700])), torch.randn(2, 3, 4, 4)
+
+    def loss_fn(output, target):
+        return mse(output.sample, target)
+
+    pipe = make_plan(model, inputs, loss_fn=loss_fn, target=noise).pipeline(model, weights=tmp_path / "in")
+    torch.testing.assert_close(pipe.step(inputs, target=noise), loss_fn(expected(*inputs), noise))
+    torch.optim.SGD(pipe.parameters(), 0.1).step()
+    pipe.save_weights(tmp_path / "in")
+    assert_equal(kind.from_pretrained(tmp_path / "in").state_dict(), pipe.state_dict())
 
 
 def train(pipe, inputs=TEXT):
