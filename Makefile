@@ -13,7 +13,7 @@ test: .venv/.dev
 	$(BIN)/mypy -p fxcost
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
-sweep: .venv/.dev
+sweep: .venv/.dev .venv/.bench
 	$(BIN)/pytest -q -m sweep
 	$(BIN)/python -m benchmarks.sweep
 

@@ -82,8 +82,9 @@ class MeshSearch:
                 best += result.layouts[:1] or ([result.nearest] if result.nearest else [])
         if not best:
             raise self._searcher.uncuttable(self.choices, shapes)
-        if fitting := sorted((layout for layout in best if layout.shortfall <= 0), key=lambda layout: layout.score):
-            return Found(fitting[:1], best, "")
+        if fitting := [layout for layout in best if layout.shortfall <= 0]:
+            chosen = min(fitting, key=lambda layout: layout.score)
+            return Found([chosen], best, _nearly_as_fast(fitting[0], chosen))
         nearest = min(best, key=lambda layout: layout.shortfall)
         raise too_large(nearest, self.choices, self._more_devices(degrees))
 
@@ -143,6 +144,16 @@ class MeshSearch:
         cluster = best.pricing.cluster
         options = _options(cluster.mesh.pipeline, cluster.mesh.data_parallel, cluster.shard)
         return f"Sharded, the same devices would take {format_seconds(best.step_time)}: {options}."
+
+
+def _nearly_as_fast(simplest: Layout, chosen: Layout) -> str:
+    mesh = simplest.pricing.cluster.mesh
+    if simplest is chosen or simplest.step_time > WORTH_SAYING * chosen.step_time:
+        return ""
+    return (
+        f"With no {'pipeline' if chosen.pricing.events.ranks > 1 else 'tensor parallelism'}, a step would take only "
+        f"{simplest.step_time / chosen.step_time - 1:.1%} longer: ranks=1, tensor_parallel={mesh.tensor}."
+    )
 
 
 def _options(ranks: int, replicas: int, shard: str) -> str:

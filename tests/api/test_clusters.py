@@ -176,3 +176,10 @@ def test_nor_does_any_in_random_cases(ratios, width, length, tightness, pin):
 def test_a_refusal_does_not_speak_of_clusters_that_it_could_not_try():
     with pytest.raises(PlanError, match="allow no mesh of more GPUs"):
         planner()[0](cluster="2xh100", ranks=1, data_parallel=2, tensor_parallel=1, memory_limit="1MB")
+
+
+def test_a_narrow_win_names_the_simpler_plan_that_comes_close(monkeypatch):
+    plan = planner(width=4096, batch=8, length=256)[0]
+    monkeypatch.setattr("fxcost.api.plan_search.WORTH_SAYING", 10.0)
+    free, simple = plan(cluster="2xh100"), plan(cluster="2xh100", ranks=1, tensor_parallel=1)
+    assert f"{simple.step_time / free.step_time - 1:.1%} longer: ranks=1, tensor_parallel=1" in free._record.explanation
