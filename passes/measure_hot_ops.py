@@ -5,8 +5,6 @@ import time
 import warnings
 from typing import NamedTuple
 
-from rich.console import Console
-from rich.progress import Progress
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
@@ -16,6 +14,7 @@ from fxcost.hardware.store import Store
 from fxcost.ir import annotations
 from fxcost.kernels import hot_ops
 from fxcost.passes.estimate_time import EstimateTime, step_calls
+from fxcost.progress import progress_bar
 from fxcost.records.files import PathLike
 from fxcost.records.limits import finite_number
 
@@ -76,8 +75,7 @@ class MeasureHotOps(PassBase):
         known = self._store.current(self._device) if self._store and not self._again else {}
         outcomes, unsaved, share, saved_at = [], {}, 0.0, time.monotonic()
         try:
-            with progress_bar() as progress:
-                task = progress.add_task("Measuring", total=self._share)
+            with progress_bar("Measuring") as progress:
                 for outcome, share in hot_ops.measure(jobs, self._device, known, self._share, self._budget):
                     outcomes.append(outcome)
                     if outcome.seconds and not outcome.note:
@@ -85,7 +83,7 @@ class MeasureHotOps(PassBase):
                     if self._store and time.monotonic() - saved_at > _SAVE_EVERY:
                         self._store.add(self._device, unsaved)
                         unsaved, saved_at = {}, time.monotonic()
-                    progress.update(task, completed=share, refresh=True)
+                    progress(share / (self._share or 1))
         finally:
             if self._store and unsaved:
                 self._store.add(self._device, unsaved)
@@ -96,9 +94,3 @@ def check_share(share: float) -> float:
     if finite_number("share", share) > 1:
         raise UsageError(f"share is {share!r}. Give a fraction of the step, such as 0.95.")
     return float(share)
-
-
-def progress_bar() -> Progress:
-    """It draws only on a terminal, and only when told to: a drawing thread would disturb the timing."""
-    console = Console(stderr=True)
-    return Progress(console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)

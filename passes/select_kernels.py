@@ -23,10 +23,11 @@ from fxcost.kernels.stopwatch import Stopwatch
 from fxcost.kernels.trials import Trial, race, stored_winner, verdict_of
 from fxcost.passes.backward_cost import count_backward
 from fxcost.passes.count_flops import count_forward
-from fxcost.passes.measure_hot_ops import check_share, progress_bar
+from fxcost.passes.measure_hot_ops import check_share
 from fxcost.passes.own_rewrite import OwnRewrite
 from fxcost.passes.shape_prop import ShapeProp, tape_for
 from fxcost.probing.rewriting import rewritten
+from fxcost.progress import progress_bar
 from fxcost.records.files import PathLike
 from fxcost.records.limits import finite_number
 
@@ -65,11 +66,8 @@ class SelectKernels(OwnRewrite):
         annotations.require(graph_module, self, "ShapeProp")
 
     def call(self, graph_module: fx.GraphModule) -> PassResult:
-        tape, counter, kind = (
-            current_tape(graph_module, tape_for(graph_module, self._device)),
-            Counter(),
-            self._device.kind,
-        )
+        tape = current_tape(graph_module, tape_for(graph_module, self._device))
+        counter, kind = Counter(), self._device.kind
         groups = groups_of(tape, count_forward(tape, counter).calls, count_backward(tape, counter).calls, self._device)
         stored = self._store.current(self._device) if self._store and not self._again else {}
         hot = hottest(groups, self._share)
@@ -93,9 +91,8 @@ class SelectKernels(OwnRewrite):
     def _race(self, tape: Tape, groups: list[Group]) -> list[Trial]:
         stopwatch, deadline = Stopwatch(torch.device(self._device.kind)), time.monotonic() + self._budget
         trials: list[Trial] = []
-        with progress_bar() as progress:
-            task = progress.add_task("Compiling and timing", total=len(groups))
-            for group in groups:
+        with progress_bar("Compiling and timing") as progress:
+            for done, group in enumerate(groups, 1):
                 if time.monotonic() > deadline:
                     problem = f"The budget of {self._budget:g} s ran out after {len(trials)} of {len(groups)} races."
                     warnings.warn(f"{problem} Raise it to try the rest.", FxcostWarning, stacklevel=2)
@@ -107,7 +104,7 @@ class SelectKernels(OwnRewrite):
                         warnings.warn(problem, FxcostWarning, stacklevel=2)
                 if self._store:
                     self._store.add(self._device, verdict_of(tape, trials[-1]))
-                progress.update(task, advance=1, refresh=True)
+                progress(done / len(groups))
         return trials
 
     def _save_chains(self, tape: Tape, trials: list[Trial]) -> None:

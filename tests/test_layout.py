@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-BASE = {"errors", "records"}
+BASE = {"progress", "errors", "records"}
 TAPES = {"torch_compat", "ir"}
 COSTING = TAPES | {"probing", "hardware", "costs"}
 BELOW_PASSES = COSTING | {"capture", "planner", "stages", "sharding", "kernels"}

@@ -1,9 +1,7 @@
 """`plan`: check what was asked for, search, and gather the result."""
 
-import contextlib
-import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +23,7 @@ from fxcost.passes.partition_stages import Partition, label_stages
 from fxcost.passes.shard_tensors import tensor_layout
 from fxcost.planner.choices import Choices
 from fxcost.planner.meshes import MAX_DEVICES, Degrees
+from fxcost.progress import progress_bar
 from fxcost.recipe.microbatches import planning_warnings
 from fxcost.recipe.options import LossFn, Recipe, Rules
 from fxcost.recipe.rewrites import Passes
@@ -34,6 +33,8 @@ from fxcost.records.limits import whole_number
 from fxcost.runtime.quantised import quantisation_notes
 from fxcost.runtime.state import state_of
 
+Devices = DeviceSpec | Sequence[DeviceSpec]  # one for all ranks, or one for each
+
 
 def plan(
     model: Any,
@@ -42,7 +43,7 @@ def plan(
     *,
     ranks: int | None = None,
     cluster: str | tuple[int, DeviceSpec] | None = None,
-    device: DeviceSpec | Sequence[DeviceSpec] = None,
+    device: Devices = None,
     memory_limit: int | float | str | None = None,
     microbatches: int | str = "auto",
     schedule: str = "auto",
@@ -100,7 +101,7 @@ def plan(
     return plan_over(degrees, model, Inputs.given(args, kwargs, target, batch_dims), devices, choices, recipe)
 
 
-def cluster_size(cluster: object, device: Any) -> tuple[int | None, Any]:
+def cluster_size(cluster: object, device: Devices) -> tuple[int | None, Devices]:
     """How many devices `cluster` has, if one is given, and the device or devices to plan for."""
     if cluster is None:
         return None, device
@@ -110,8 +111,8 @@ def cluster_size(cluster: object, device: Any) -> tuple[int | None, Any]:
     return whole_number("The number of devices in the cluster", count, MAX_DEVICES), device
 
 
-def devices_of(device: Any, ranks: int, network: str | None, headroom: float | str | None) -> list[Device]:
-    if not isinstance(device, list | tuple):
+def devices_of(device: Devices, ranks: int, network: str | None, headroom: float | str | None) -> list[Device]:
+    if isinstance(device, str) or not isinstance(device, Sequence):
         return [configured(resolve_device(device), network, headroom)] * ranks
     if len(device) != ranks:
         raise UsageError(
@@ -130,7 +131,7 @@ def plan_over(
     resident = sum({id(tensor): tensor.nbytes for tensor, _ in tensors_of(inputs.tree)}.values())
     tracings = Tracings(model, inputs, list(dict.fromkeys(devices)), recipe)
     search = MeshSearch(tracings, devices, choices, inputs.size, resident)
-    with _progress_bar() as progress:
+    with progress_bar("Planning") as progress:
         try:
             found = search.run(degrees, progress)
         finally:
@@ -160,16 +161,3 @@ def _with_the_passes_degree(degrees: Degrees, recipe: Recipe) -> Degrees:
             f"tensor_parallel is {degrees.tensor_parallel}, and passes has ShardTensors({degree}). Give one of the two."
         )
     return degrees._replace(tensor_parallel=degree or degrees.tensor_parallel)
-
-
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[float], None]]:
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda done: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
-        task = bar.add_task("Planning", total=1.0)
-        yield lambda done: bar.update(task, completed=max(done, bar.tasks[0].completed))

@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
     from fxcost.hardware import catalogue, host
     from fxcost.hardware.device_file import write_device
     from fxcost.hardware.store import make_folder
-    from fxcost.passes.measure_hot_ops import progress_bar
+    from fxcost.progress import progress_bar
 
     # An earlier calibration is not read, so that a damaged one can be replaced.
     kind = (args.device or ("cuda" if host.has_gpu() else "cpu")).strip().lower()
@@ -30,9 +30,8 @@ def run(args: argparse.Namespace) -> None:
     if not args.output:
         make_folder(path.parent)
         check_writable(path)
-    with progress_bar() as progress:
-        task = progress.add_task("Calibrating", total=1)
-        device, error = calibrate(kind, lambda done: progress.update(task, completed=done, refresh=True))
+    with progress_bar("Calibrating") as progress:
+        device, error = calibrate(kind, progress)
     write_device(device, path)
     show([device])
     print(f"Median error on the ops timed: {error:.0%} ({device.hardware}).\nWrote {path}")

@@ -48,10 +48,11 @@ def run(args: argparse.Namespace) -> int:
         backend = "nccl" if on_gpus else "gloo"
         ranks = run_locally(verify_run.one_rank, processes, settings, folder, steps, backend=backend, threads=threads)
 
-    notes = [f"The plan is for {args.device}, and ran on this machine's {'GPUs' if on_gpus else 'CPU'}."] * foreign
-    notes += [f"{processes} processes shared {cores} cores, which slows the step."] * (
-        processes > cores and not on_gpus
-    )
+    notes = []
+    if foreign:
+        notes.append(f"The plan is for {args.device}, and ran on this machine's {'GPUs' if on_gpus else 'CPU'}.")
+    if processes > cores and not on_gpus:
+        notes.append(f"{processes} processes shared {cores} cores, which slows the step.")
     result: dict[str, Any] = {
         "step_time": {"predicted": found.step_time, "measured": max(rank.step_time for rank in ranks)},
         "peak_memory": {

@@ -3,11 +3,12 @@
 import itertools
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from fxcost.planner.chain import Running
-from fxcost.planner.occupancy import FORWARD, HELD, StageMemory, peaks
+from fxcost.planner.occupancy import FIRST_WEIGHT, FORWARD, HELD, StageMemory, peaks
 from fxcost.planner.pricing import Prices, Pricing
 from fxcost.planner.recomputation import NOTHING, Option
 
@@ -20,6 +21,17 @@ FEW_WAITING = 2  # micro-batches in flight, beyond which stages count as equal, 
 NEAR = 1.05  # times its limit, within which such a rank is worth those tries
 
 Choice = tuple[Option, ...]  # one for each of a rank's stages
+
+
+class _Trade(NamedTuple):
+    """The seconds that a choice costs, and about the bytes by which it lowers a rank's peak."""
+
+    time: float
+    saving: float
+    choice: Choice
+
+    def plus(self, other: "_Trade") -> "_Trade":
+        return _Trade(self.time + other.time, self.saving + other.saving, self.choice + other.choice)
 
 
 @dataclass(eq=False)
@@ -115,7 +127,7 @@ class _Rank:
         sizes = np.repeat(np.array(self.measure(plain), float)[..., None], len(choices), axis=2)
         sizes[:, HELD] -= np.array([[option.freed for option in choice] for choice in choices]).T
         relief = np.array([[option.relief for option in choice] for choice in choices]).T
-        sizes[:, FORWARD : FORWARD + 5] -= relief[:, None]
+        sizes[:, FORWARD:FIRST_WEIGHT] -= relief[:, None]
         guesses = self._peaks(sizes)
         leanest = int(guesses.argmin())
         if self.pricing.recompute == "full":  # of those with equal peaks, the one that holds the least
@@ -170,13 +182,13 @@ class _Rank:
     def _choices(self) -> list[Choice]:
         """By rising time and falling memory."""
         pricing = self.pricing
-        front: list[tuple[float, float, Choice]] = [(0.0, 0.0, ())]
+        front = [_Trade(0.0, 0.0, ())]
         for stage, (start, stop) in zip(self.stages, self.ranges, strict=True):
             waiting = pricing.in_flight[stage] - 1
             options = pricing.recomputation.options(start, stop, pricing.kinds[stage])
-            own = _front([(o.time, waiting * o.freed + o.relief + 1e-3 * o.freed, (o,)) for o in options])
-            front = _front([(a[0] + b[0], a[1] + b[1], a[2] + b[2]) for a in front for b in own])
-        return [choice for _, _, choice in front]
+            own = _front([_Trade(o.time, waiting * o.freed + o.relief + 1e-3 * o.freed, (o,)) for o in options])
+            front = _front([earlier.plus(trade) for earlier in front for trade in own])
+        return [trade.choice for trade in front]
 
 
 def _sharding(pricing: Pricing, prices: Prices, stages: list[int]) -> list[Running]:
@@ -200,10 +212,10 @@ def _sharding(pricing: Pricing, prices: Prices, stages: list[int]) -> list[Runni
     ]
 
 
-def _front(points: list[tuple[float, float, Choice]]) -> list[tuple[float, float, Choice]]:
+def _front(trades: list[_Trade]) -> list[_Trade]:
     """The first, and those that save more than any quicker one does."""
-    kept = points[:1]
-    for point in sorted(points, key=lambda point: (point[0], -point[1])):
-        if point[1] > kept[-1][1]:
-            kept.append(point)
+    kept = trades[:1]
+    for trade in sorted(trades, key=lambda trade: (trade.time, -trade.saving)):
+        if trade.saving > kept[-1].saving:
+            kept.append(trade)
     return [kept[at] for at in np.unique(np.linspace(0, len(kept) - 1, MOST_CHOICES).round().astype(int))]

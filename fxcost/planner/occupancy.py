@@ -36,6 +36,7 @@ class StageMemory(NamedTuple):
 
 SIZES = len(StageMemory._fields)
 HELD, DEFERRED, RECEIVED, OUTPUT_GRADS, INPUT_GRADS, EARLY, LATE, FORWARD = range(8)
+FIRST_WEIGHT = StageMemory._fields.index("first_weight")  # recomputation lowers only the peaks before it
 
 
 def fullest_moments(events: Events) -> np.ndarray:

@@ -196,9 +196,8 @@ def _stage_table(pricing: Pricing, stage: int, starts: np.ndarray, stops: np.nda
     def at(level: RecomputeLevel) -> tuple[np.ndarray, np.ndarray]:
         held, peak = pricing.activations(level, start, stop)
         running = pricing.in_flight[stage] * held / share + peak - held + chain.crossing[start] + chain.returning[start]
-        return fixed / share + np.maximum(running, scratch / share) - room, level.time[kind, stop] - level.time[
-            kind, start
-        ]
+        over = fixed / share + np.maximum(running, scratch / share) - room
+        return over, level.time[kind, stop] - level.time[kind, start]
 
     over, replay = pricing.climb(at)
     mean = total_time / events.stages

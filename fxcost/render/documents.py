@@ -54,7 +54,7 @@ def csv_of_ops(record: tables.Record) -> str:
         + [f"{direction}_{figure}" for direction in _DIRECTIONS for figure in ("macs", "flops", "time")]
         + [f"{kind}_bytes" for kind in ("output", "saved", "temporary", "gradient")]
         + ["bound", "measured"]
-        + ["stage"] * bool(stages)
+        + (["stage"] if stages else [])
     )
     for position, op in enumerate(tables.report_of(record).ops):
         costs = [figure for direction in _DIRECTIONS for figure in dataclasses.astuple(getattr(op, direction))]
