@@ -73,9 +73,8 @@ def record(
             given = [*args, *kwargs.values()]
             if loss_fn is not None:
                 names, given = [*names, "target_" if "target" in names else "target"], [*given, target]
-            arguments = [
-                _argument(recorder, *pair, at >= len(args)) for at, pair in enumerate(zip(names, given, strict=True))
-            ]
+            pairs = enumerate(zip(names, given, strict=True))
+            arguments = [traced_argument(recorder, *pair, at >= len(args)) for at, pair in pairs]
             if isinstance(model, torch.fx.GraphModule):
                 inventory.adopt_arguments(model.graph, arguments)
             elif as_eager:
@@ -210,7 +209,7 @@ def _argument_names(model: Any, count: int, kwargs: dict[str, Any]) -> list[str]
     return [usable[index] or f"arg{index}" for index in range(count)] + list(kwargs)
 
 
-def _argument(recorder: Recorder, name: str, given: Any, by_keyword: bool) -> Argument:
+def traced_argument(recorder: Recorder, name: str, given: Any, by_keyword: bool) -> Argument:
     template, tensors, paths = trees.flatten(given)
     labels = [name + "".join(f"[{key!r}]" for key in path) for path in paths]
     values = [

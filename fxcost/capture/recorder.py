@@ -92,7 +92,7 @@ class Recorder:
         forms = ((value.spec, value.requires_grad), (written.spec, carries_grad))
         arguments = (tuple, (tuple, ("tensor", 0), ("tensor", 1)), (dict,))
         signature = Signature(graph_ops.after, arguments, forms, Mode(), self.backend)
-        (fresh,) = self._append(self._effect(signature, [value, written]), [value, written]).outputs
+        (fresh,) = self._append(self.effect(signature, [value, written]), [value, written]).outputs
         self._rebind(tensor, value, fresh)
         return fresh
 
@@ -115,7 +115,7 @@ class Recorder:
         inputs = [self.value_of(tensor) for tensor in tensors]
         forms = tuple([(value.spec, value.requires_grad) for value in inputs])
         quantised = _quantised(inputs) if self.inventory.has_quantised else ()
-        effect = self._effect(Signature(func, arguments, forms, self._mode(func), self.backend, quantised), inputs)
+        effect = self.effect(Signature(func, arguments, forms, self._mode(func), self.backend, quantised), inputs)
         if not effect.results and effect.stand_in is None:
             if effect.answers:
                 self._guard(func, effect.template, args, kwargs)
@@ -143,6 +143,15 @@ class Recorder:
                 if value.varies and value.storage.kind == "activation":
                     self.call(graph_ops.check_shape, (tensor, value.spec.shape, self.where()), {})
         return trees.fill(effect.template, results)
+
+    def repeat(self, step: Step, effect: Effect, inputs: list[Value], regions: tuple[Region, ...]) -> Step:
+        """Record a step of another tape again, on other inputs."""
+        self.scope, self.source, self.regions = step.scope, step.source, regions
+        repeated = self._append(effect, inputs)
+        repeated.sets_autocast = step.sets_autocast
+        for value, original in zip(repeated.outputs, step.outputs, strict=True):
+            value.device, value.varies = original.device, original.varies
+        return repeated
 
     def data(self, tensor: torch.Tensor, reader: str) -> torch.Tensor:
         """Real data for a tensor whose values the model's code needs."""
@@ -218,7 +227,7 @@ class Recorder:
         dtype = torch.get_autocast_dtype(kinds[0]) if enabled else None
         return Mode(torch.is_grad_enabled(), dtype, allowed_attention() if func is _ATTENTION else None)
 
-    def _effect(self, signature: Signature, inputs: list[Value]) -> Effect:
+    def effect(self, signature: Signature, inputs: list[Value]) -> Effect:
         effect = self._effects.get(signature)
         if effect is None:
             with self.aside():

@@ -1,9 +1,11 @@
 """Tracing a batch beside its micro-batches, to see whether they add up to it."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 from fxcost.capture.inputs import Inputs
+from fxcost.capture.resizing import BatchSizes, batch_sizes, resized
 from fxcost.errors import FxcostError
 from fxcost.ir.batches import tensors_of
 from fxcost.ir.tape import Tape
@@ -25,6 +27,19 @@ def without_own_rewrites(recipe: Recipe) -> tuple[Recipe, tuple[Pass, ...]]:
     return dataclasses.replace(recipe, passes=recipe.passes[:count]), recipe.passes[count:]
 
 
+class Proved(NamedTuple):
+    """A micro-batch's tape, how it adds to the batch, and what to warn of."""
+
+    tape: Tape
+    separation: Separation
+    warnings: list[str]
+
+    @property
+    def is_exact_for_every_part(self) -> bool:
+        axis, metrics = self.separation.axis, self.separation.metrics
+        return bool(axis and not (axis.findings or axis.is_for_one_part or any(each.doubt for each in metrics)))
+
+
 class Batch:
     """One step's inputs, as micro-batches of `size`. `recipe` is the first half of `without_own_rewrites`."""
 
@@ -39,6 +54,26 @@ class Batch:
 
     def trace(self, inputs: Inputs, index: int) -> Tape:
         return tape_by(self._model, inputs.part(index * self.size, self.size).tree, self._recipe)
+
+    def proved(self, inputs: Inputs, index: int, uneven: bool, known: dict[Hashable, BatchSizes]) -> Proved:
+        """`known` has what earlier batches have shown, and gains what this one shows.
+
+        A tape that is guessed from it saves running the model's Python. It is kept only if it is proved exact.
+        """
+        whole = None if self._recipe.passes else self.whole
+        key = self.size, self.count, whole and len(whole.steps)
+        if whole and key in known:
+            args, kwargs, target = inputs.part(index * self.size, self.size).tree
+            given = [*args, *kwargs.values(), target][: len(whole.arguments)]
+            if tape := resized(whole, known[key], given):
+                guess = Proved(tape, *self.separate(inputs, index, tape, uneven))
+                if guess.is_exact_for_every_part:
+                    return guess
+        tape = self.trace(inputs, index)
+        proved = Proved(tape, *self.separate(inputs, index, tape, uneven))
+        if whole and proved.is_exact_for_every_part and (sizes := batch_sizes(whole, tape, self.count)):
+            known[key] = sizes
+        return proved
 
     def separate(self, inputs: Inputs, index: int, part: Tape, uneven: bool = False) -> tuple[Separation, list[str]]:
         """How that micro-batch, whose tape is `part`, adds to the batch, and what to warn of. It checks the inputs."""

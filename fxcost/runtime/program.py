@@ -156,8 +156,8 @@ class Program:
 
     def _new_graph(self, inputs: Inputs, index: int) -> MicrobatchGraph:
         with self._retracer.agreeing():
-            tape = self._batch.trace(self._tracked(inputs), index)
-            separation, messages = self._batch.separate(inputs, index, tape, self._process.local_batches)
+            uneven, known = self._process.local_batches, self._retracer.batch_sizes
+            tape, separation, messages = self._batch.proved(self._tracked(inputs), index, uneven, known)
             self._warn([*tape.warnings, *messages])
             forms, self._forms = self._forms, None
             return MicrobatchGraph(self._retracer, self._process, tape, separation, self._batch.whole, index, forms)

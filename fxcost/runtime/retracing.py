@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import fx
 
 from fxcost.capture.inputs import Inputs, example_from
 from fxcost.capture.model_tapes import as_callable
+from fxcost.capture.resizing import BatchSizes
 from fxcost.errors import PlanError
 from fxcost.ir.decisions import settled_by
 from fxcost.ir.tape import Tape
@@ -44,6 +46,7 @@ class Retracer:
         )
         self._as_written, self.own_rewrites = without_own_rewrites(self.recipe)
         self.has_users_passes = bool(self._as_written.passes)  # which may keep the graphs that they are given
+        self.batch_sizes: dict[Hashable, BatchSizes] = {}
 
     def _as_planned(self, rewrite: Pass) -> Pass:
         """The weights stay where the plan put them, whatever the inputs."""

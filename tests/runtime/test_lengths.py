@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import fx
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 from fxcost.ir.tape import Step
 from fxcost.runtime import programs
@@ -54,6 +55,48 @@ def test_a_second_epoch_traces_nothing_and_the_traces_keep_little(counted):
     for length in lengths:
         assert error_of(pipe, model, *batch(length)) < 1e-5
     assert traces() == len(lengths)  # the eager runs
+
+
+def test_a_new_length_runs_the_models_python_once(counted):
+    model, traces = counted
+    pipe = plan_for(model, *batch(40), microbatches=2).pipeline(model)
+    for length, expected in [(20, None), (7, 1), (8, 1), (31, 2), (32, 1), (4, 1)]:  # from 30 on it has another op
+        assert error_of(pipe, model, *batch(length)) < 1e-5
+        assert expected in (traces() - 1, None)
+
+
+def _other_axis(self, x):
+    y = self.net(x)
+    return y.softmax(0 if x.shape[1] == 8 else 1).sum(1)
+
+
+def _by_the_size_of_the_batch(self, x):
+    y = self.net(x).sum(1)
+    return y * (3.0 if x.shape[1] == 8 and len(x) == 4 else 1.0) / len(x)
+
+
+def _half_where_it_can(self, x):
+    """At a length of 8 a size of the batch has become a width, which must not be divided."""
+    y = self.net(x).sum(1)
+    return y + y.new_ones(4 if x.shape[1] == 8 else len(x), 1).sum(0 if x.shape[1] == 8 else 1, keepdim=True)
+
+
+def _through_a_view(self, x):
+    y = self.net(x).clone()
+    y.view(len(x), -1)[:, 0] *= 2
+    return checkpoint(lambda each: each.view(len(x), -1, 5).tanh(), y, use_reentrant=False).sum(1)
+
+
+@pytest.mark.parametrize("function", [_other_axis, _by_the_size_of_the_batch, _half_where_it_can, _through_a_view])
+def test_what_one_length_showed_is_not_trusted_at_another(function):
+    model = Around(function)
+    with one_rank():
+        pipe = plan_for(model, *batch(9), microbatches=2).pipeline(model)
+        for length in (9, 7, 8, 6):
+            with our_warnings() as warned:
+                error = error_of(pipe, model, *batch(length))
+            mixes_samples = function is _other_axis and length == 8
+            assert (error > 1e-5, bool(warned)) == (mixes_samples, mixes_samples), length
 
 
 def test_the_traces_that_are_kept_are_bounded(counted, monkeypatch):
