@@ -80,14 +80,14 @@ class Holdings:
         with torch.random.fork_rng([], enabled=from_files):  # reading files leaves the generator where it was
             drawn = torch.tensor([0 if given is None else draw_seed()], device=self._device)
         dist.broadcast(drawn, 0)
-        seed, notes = int(drawn), []
+        seed, notes = int(drawn), list[str]()
         with contextlib.ExitStack() as stack:
 
             def resolve() -> Weights:
                 if from_files:
                     loading = Loading(self._model, self.state, given, seed, stack)
                     self.base = loading.base
-                    notes.append(loading.warning())
+                    notes.extend(loading.warnings())
                     return loading.sources
                 if given is None or callable(given):
                     return given
@@ -99,5 +99,5 @@ class Holdings:
                 self.state, self.held = self.shards.state, self.shards.held
             else:
                 together(lambda: materialise(self._model, self.held, weights, self._device, seed), self._device)
-        for note in filter(None, notes):
+        for note in notes:
             warnings.warn(note, FxcostWarning, stacklevel=5)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ class Loading:
         self.sources: dict[str, Stored] = {}  # by the model's names
         self.base: str | None = None  # a name or folder from which `from_pretrained` would load the same
         self.new: list[str] = []  # what the files lack, but for adapters
+        self._further_layers: list[str] = []  # keys of the files for blocks beyond the model's
         self._keeps_base = False  # only an adapter is loaded
         self._found_in(weights)
         ties: dict[int, list[str]] = {}
@@ -54,15 +55,16 @@ class Loading:
                 source = in_base.get(adapters.base_name(names[0])) or self._new(names[0], seed)
                 self.sources |= dict.fromkeys(names, source) if source else {}
 
-    def warning(self) -> str | None:
-        names = list(dict.fromkeys(self.new))
-        more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-        listed = ", ".join(names[:_MOST_LISTED]) + more
-        return (
-            f"{self._weights} lacks these, or has them for other classes, so they are newly initialised: {listed}."
-            if names
-            else None
-        )
+    def warnings(self) -> Iterator[str]:
+        if names := list(dict.fromkeys(self.new)):
+            more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+            listed = ", ".join(names[:_MOST_LISTED]) + more
+            yield f"{self._weights} lacks these, or has them for other classes. They are newly initialised: {listed}."
+        if self._further_layers:
+            yield (
+                f"{self._weights} has more layers than the model, so {len(self._further_layers)} of its tensors are "
+                f"left out, such as {self._further_layers[0]}. Check that the config is that of these weights."
+            )
 
     def _found_in(self, weights: PathLike) -> None:
         path, adapter = weight_files.locate(weights), {}
@@ -112,7 +114,9 @@ class Loading:
         inside = (name for name in self._state if unwrapped(name).startswith(prefix))
         in_base = {name: adapters.base_name(unwrapped(name)).removeprefix(prefix) for name in inside}
         made = files if inner is None else {}
-        for conversion in conversions.conversions_for(inner, set(in_base.values()), files) if inner else ():
+        needed = conversions.conversions_for(inner, set(in_base.values()), files) if inner else []
+        self._further_layers = _further_layers(inner, files, {key for each in needed for key in each.all_keys})
+        for conversion in needed:
             try:
                 made |= conversions.converted(inner, conversion, files)
             except (RuntimeError, ValueError) as error:
@@ -217,6 +221,14 @@ def _pretrained_in(model: torch.nn.Module) -> tuple[str, Any] | None:
         if conversions.is_pretrained(module) and not any(prefix.startswith(outer) for outer, _ in found):
             found.append((prefix, module))
     return found[0] if len(found) == 1 else None
+
+
+def _further_layers(model: Any, keys: Iterable[str], used: Collection[str]) -> list[str]:
+    """The unused keys that differ from a used one only in a block's number, and that the model does not expect."""
+    kinds = {_IN_A_BLOCK.sub(".*.", key) for key in used}
+    further = [key for key in keys if key not in used and _IN_A_BLOCK.sub(".*.", key) in kinds]
+    expected = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return [key for key in further if not any(re.search(pattern, key) for pattern in expected)]
 
 
 def _as_python(name: str) -> str:

@@ -53,7 +53,8 @@ class Pipeline:
             state = retracer.checked_state()
             if any(isinstance(tensor, DTensor) for tensor in state.values()):
                 raise UsageError("The model is already sharded. Build it again, and load a checkpoint.")
-            check_trainable(state, self._device)
+            stages = (stage for stage in plan.stages if stage.rank == mesh.coordinates(dist.get_rank()).pipeline)
+            check_trainable(state, (name for stage in stages for name in stage.state), self._device)
             return state
 
         layout = [(stage.rank, stage.start, stage.state, stage.regions) for stage in plan.stages]

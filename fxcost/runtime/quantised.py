@@ -38,11 +38,12 @@ def _why_only_costed(state: Mapping[str, torch.Tensor]) -> str | None:
     return None
 
 
-def check_trainable(state: Mapping[str, torch.Tensor], device: torch.device) -> None:
+def check_trainable(state: Mapping[str, torch.Tensor], own: Iterable[str], device: torch.device) -> None:
+    """`own` are the names of the tensors that this process holds."""
     if reason := _why_only_costed(state):
         raise UsageError(reason)
-    for name, tensor in state.items():
-        if form_of(tensor) and tensor.device != device:
+    for name in own:
+        if (tensor := state.get(name)) is not None and form_of(tensor) and tensor.device != device:
             raise UsageError(
                 f"{name} is quantised and on {tensor.device}, and this process computes on {device}. "
                 "Load the model there, so that its library moves the scales too."

@@ -57,14 +57,24 @@ def tensors_in(path: Path, stack: contextlib.ExitStack) -> dict[str, Stored]:
     files = model_files(path)
     if not files and (path / ".metadata").exists():
         return _in_checkpoint(path)
+    if not files and (pickled := next(path.glob("*pytorch_model*.bin"), None)):
+        raise FormatError(
+            f"{pickled} is a pickle, which fxcost does not read. "
+            "Load the model once with from_pretrained, and write it as safetensors with save_pretrained."
+        )
     if not files:
         raise FormatError(f"{path} holds no .safetensors file of a model, and no checkpoint. Give a folder that does.")
     tensors = {}
     for file in files:
         try:
             opened = stack.enter_context(safe_open(file, "pt"))
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             raise FormatError(f"Cannot read {file} as safetensors: {error}. Check the path.") from error
+        except SafetensorError as error:
+            raise FormatError(
+                f"Cannot read {file} as safetensors: {error}. It may be cut short, or be a pointer of Git LFS. "
+                "Download or save it again."
+            ) from error
         for key in opened.keys():  # noqa: SIM118  (it is no dict)
             lazy = opened.get_slice(key)
             tensors[key] = Stored(tuple(lazy.get_shape()), functools.partial(_read, opened, key), lazy.get_dtype())

@@ -12,6 +12,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import fxcost
+from fxcost.errors import FxcostWarning
 from fxcost.runtime import weight_files
 from tests.runtime.alone import one_rank, our_warnings
 from tests.runtime.ranks import make_plan, mse, on_ranks, whole
@@ -75,7 +76,7 @@ def test_published_files_load_as_from_pretrained_does_and_are_saved_as_they_came
     inputs = {"pixel_values": torch.randn(4, 3, 32, 32), "labels": IDS[:, 0] % 2} if name == "vit" else TEXT
     with our_warnings() as warned:
         pipe = pipeline(on_meta(kind, tmp_path / "in"), tmp_path / "in", inputs)
-    assert not [text for text in warned if "lacks" in text]
+    assert not [text for text in warned if "lacks" in text or "left out" in text]
     expected = kind.from_pretrained(tmp_path / "in").state_dict()
     assert_equal(pipe.state_dict(), expected)
     pipe.save_weights(tmp_path / "out")
@@ -141,6 +142,20 @@ def test_weights_of_another_model_or_of_none_are_refused(tmp_path, alone):
     ]:
         with pytest.raises(fxcost.FxcostError, match=words):
             pipeline(on_meta(kind, tmp_path, **settings), weights)
+
+
+def test_layers_that_are_left_out_and_damaged_files_are_named(tmp_path, alone):
+    kind, file = type(saved(MODELS["llama"](), tmp_path)), tmp_path / "model.safetensors"
+    model = on_meta(kind, tmp_path, num_hidden_layers=1)
+    plan = make_plan(model, (), TEXT, microbatches=1)
+    with pytest.warns(FxcostWarning, match="more layers than the model, so 9 of its tensors are left out"):
+        plan.pipeline(model, weights=tmp_path)
+    file.write_bytes(file.read_bytes()[:-8])
+    with pytest.raises(fxcost.FxcostError, match="may be cut short"):
+        plan.pipeline(model, weights=tmp_path)
+    file.rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(fxcost.FxcostError, match=r"is a pickle.*save_pretrained"):
+        plan.pipeline(model, weights=tmp_path)
 
 
 def test_a_tie_that_the_files_do_not_have_is_refused_with_code_that_undoes_it(tmp_path, alone):

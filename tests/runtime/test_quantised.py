@@ -56,8 +56,9 @@ def _on_every_mesh(kinds, folder):
 @pytest.mark.parametrize(
     "kinds",
     [
-        ["torchao Int8WeightOnlyConfig", "bitsandbytes nf4"],
-        pytest.param(["torchao Float8WeightOnlyConfig", "torchao nf4", "bitsandbytes int8"], marks=pytest.mark.sweep),
+        ["torchao Int8WeightOnlyConfig"],
+        pytest.param(["bitsandbytes nf4", "bitsandbytes int8"], marks=pytest.mark.sweep),
+        pytest.param(["torchao Float8WeightOnlyConfig", "torchao nf4"], marks=pytest.mark.sweep),
     ],
 )
 def test_every_mesh_trains_and_resumes(kinds, tmp_path):
