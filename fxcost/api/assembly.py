@@ -7,18 +7,21 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import fx
 
-from fxcost.costs.counts.counting import unknown_ops
+from fxcost.costs.counts.counting import Calls, unknown_ops
+from fxcost.costs.counts.rules.collectives import COLLECTIVE_OF
 from fxcost.costs.memory.optimizers import as_stepped, optimizer_cost
 from fxcost.costs.time.error import time_error
 from fxcost.costs.time.op_time import optimizer_time
 from fxcost.errors import PassOrderError
 from fxcost.hardware.device import Device
 from fxcost.ir.tape import Step, Tape, Value
+from fxcost.kernels.fused import chain_of
 from fxcost.passes.backward_cost import backward_counts
 from fxcost.passes.count_flops import ForwardCounts, forward_counts
 from fxcost.passes.estimate_memory import MemoryEstimate, memory_estimate
 from fxcost.passes.estimate_time import time_estimate
 from fxcost.records.report import Cost, DeviceSummary, Memory, ModuleRecord, OpRecord, ReportRecord, total
+from fxcost.torch_compat.internals import op_name
 
 
 def report_record(graph_module: fx.GraphModule) -> ReportRecord:
@@ -52,6 +55,10 @@ def report_record(graph_module: fx.GraphModule) -> ReportRecord:
                 bound=timing.bound,
                 measured=timing.measured > sum(seconds) / 2,
                 traffic=timing.traffic,
+                params=_names(value for value in step.inputs if value.storage.kind == "param"),
+                reads=_names(value for value in step.inputs if value.storage.kind != "param"),
+                fuses=_fused_ops(step),
+                collectives=_collectives(forward=forward.calls[step.index], backward=backward.calls[step.index]),
             )
         )
     modules = _modules(tape, ops, memory)
@@ -83,6 +90,20 @@ def report_record(graph_module: fx.GraphModule) -> ReportRecord:
         warnings=tuple(tape.warnings),
         time_error=time_error(time.device, time.kind, measured_share) if time.kind else None,
     )
+
+
+def _names(values: Iterable[Value]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(value.name for value in values if value.name))
+
+
+def _fused_ops(step: Step) -> tuple[str, ...]:
+    keys = (call.args[0] for call in step.effect.calls if op_name(call.op) == "fxcost::fused")
+    return tuple(op for key in keys for op in chain_of(key).ops)
+
+
+def _collectives(**directions: Calls) -> tuple[str, ...]:
+    names = ((op_name(call.op), direction) for direction, calls in directions.items() for call, _ in calls)
+    return tuple(f"{COLLECTIVE_OF[name]} in {direction}" for name, direction in names if name in COLLECTIVE_OF)
 
 
 def device_summary(device: Device, forward: ForwardCounts) -> DeviceSummary:

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fxcost.api.assembly import device_summary, report_record
-from fxcost.api.plan_limits import bubble_of, communication_of, limit_of, why_it_lost
+from fxcost.api.plan_limits import bubble_of, communication_of, limit_of, sharding_waits, why_it_lost
 from fxcost.capture.inputs import Inputs
 from fxcost.costs.memory.optimizers import summing_warnings
 from fxcost.ir import annotations, graph_ops
@@ -22,9 +22,10 @@ from fxcost.planner.schedules import B, F, W
 from fxcost.planner.search import baselines
 from fxcost.recipe.options import Recipe
 from fxcost.recipe.rewrites import records_of
-from fxcost.records.plan import Alternative, PlanRecord, RankRecord, SplitWeight, StageRecord
-from fxcost.records.report import DeviceSummary
+from fxcost.records.plan import Alternative, PlanRecord, RankRecord, ReceivedTensor, SplitWeight, StageRecord
+from fxcost.records.report import DeviceSummary, OpRecord
 from fxcost.stages.costing import CostedOps
+from fxcost.stages.dataflow import Dataflow
 from fxcost.stages.placement import fingerprint, planned_stages
 
 
@@ -39,7 +40,7 @@ def plan_record(
     tensors = tensor_layout(graph_module)
     counts = forward_counts(graph_module, tape)
     summaries = {device: device_summary(device, counts) for device in dict.fromkeys(devices)}
-    stages = _stages(layout, costed)
+    stages = _stages(layout, costed, report.ops)
     ranks = _ranks(layout, costed, [(summaries[device], device.overhead) for device in devices[: events.ranks]])
     step_time = max(layout.step_time, 1e-9)
     flops = (report.forward.flops + report.backward.flops) * events.microbatches
@@ -99,13 +100,16 @@ def with_comparisons(record: PlanRecord, families: Sequence[Layout], advice: str
     return dataclasses.replace(record, families=rows, explanation=f"{record.explanation} {advice}".rstrip())
 
 
-def _stages(layout: Layout, costed: CostedOps) -> tuple[StageRecord, ...]:
-    stages = []
+def _stages(layout: Layout, costed: CostedOps, ops: Sequence[OpRecord]) -> tuple[StageRecord, ...]:
+    stages, flow = [], costed.flow
+    forward_waits, backward_waits = (waits[:, 0].clip(0) for waits in sharding_waits(layout))
     costs, transfers = layout.prices.costs[:, 0], [*layout.prices.transfers[:, 0], 0.0]
     for at, (planned, (start, stop)) in enumerate(
         zip(planned_stages(costed, layout), itertools.pairwise(layout.cuts), strict=True)
     ):
         forward, backward, weight = map(float, layout.durations[at, [F, B, W]])
+        on_links = max(float(costs.communication[at]), 0.0)
+        in_forward = on_links * _forward_share([ops[step.index] for step in flow.ops[start:stop]])
         stages.append(
             StageRecord(
                 **planned._asdict(),
@@ -118,9 +122,43 @@ def _stages(layout: Layout, costed: CostedOps) -> tuple[StageRecord, ...]:
                 saved=max(int(layout.sizes[at].held), 0),
                 sent=int(costed.chain.crossing[stop]) if stop < len(costed.chain) else 0,
                 transfer=float(transfers[at]),
+                received=_received(flow, start, stop),
+                remade=_remade(flow, planned.start, stop),
+                forward_communication=float(forward_waits[at]) + in_forward,
+                backward_communication=float(backward_waits[at]) + (on_links - in_forward),
             )
         )
     return tuple(stages)
+
+
+def _forward_share(ops: Sequence[OpRecord]) -> float:
+    """Of the time of those that wait for a link."""
+    waiting = [op for op in ops if op.bound == "link"]
+    whole = sum(op.forward.time + op.backward.time + op.recompute.time for op in waiting)
+    return sum(op.forward.time for op in waiting) / whole if whole else 0.0
+
+
+def _received(flow: Dataflow, start: int, stop: int) -> tuple[ReceivedTensor, ...]:
+    tensors = []
+    for value, grad in flow.crossing(start):
+        maker = flow.ops[flow.born[value]]
+        tensors.append(
+            ReceivedTensor(
+                op=maker.index,
+                result=maker.outputs.index(value),
+                shape=str(value.spec),
+                bytes=value.spec.nbytes,
+                grad=grad,
+                readers=tuple(step.index for step in flow.ops[start:stop] if value in step.inputs),
+            )
+        )
+    return tuple(tensors)
+
+
+def _remade(flow: Dataflow, first_step: int, stop: int) -> tuple[int, ...]:
+    own = flow.tape.steps[first_step : flow.ops[stop].index if stop < len(flow.ops) else None]
+    makers = {value.producer for step in own for value in step.inputs}
+    return tuple(sorted(step.index for step in flow.remade.intersection(makers) if step.index < first_step))
 
 
 def _ranks(layout: Layout, costed: CostedOps, devices: Sequence[tuple[DeviceSummary, int]]) -> tuple[RankRecord, ...]:

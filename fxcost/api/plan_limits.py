@@ -22,11 +22,15 @@ def communication_of(layout: Layout) -> np.ndarray:
     return _inside_actions(layout) + layout.prices.replica_sum[:, 0] + layout.prices.tie_sum[0]
 
 
-def _inside_actions(layout: Layout) -> np.ndarray:
-    pricing, costs, replicas = layout.pricing, layout.prices.costs, layout.pricing.stage_replicas
+def sharding_waits(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """[stage, case]: the seconds that sharded weights add to one forward, and to one backward."""
+    costs, replicas = layout.prices.costs, layout.pricing.stage_replicas
     backward = costs.backward + layout.replay
-    sharding = replicas.forward(costs, costs.forward) - costs.forward
-    sharding += replicas.backward(costs, backward) - backward
+    return replicas.forward(costs, costs.forward) - costs.forward, replicas.backward(costs, backward) - backward
+
+
+def _inside_actions(layout: Layout) -> np.ndarray:
+    pricing, costs, sharding = layout.pricing, layout.prices.costs, sum(sharding_waits(layout))
     return pricing.events.microbatches * (sharding + costs.communication)[pricing.events.stages_of, 0].sum(axis=1)
 
 

@@ -33,6 +33,7 @@ class Chain:
     twins: Mapping[int, int]  # from an input to an earlier one that has the same gradient
     forward_flops: int
     backward_flops: int
+    ops: tuple[str, ...] = ()  # that it stands for
 
     def __post_init__(self) -> None:
         self.forward, self.backward = Compiled(self._forward), Compiled(self._backward)

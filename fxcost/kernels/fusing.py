@@ -85,6 +85,7 @@ def register(tape: Tape, site: Site) -> str:
         twins=_twins(site),
         forward_flops=sum(work.flops for step in site.steps for _, work in counter.forward(step) if work),
         backward_flops=sum(work.flops for calls in backward for _, work in calls if work),
+        ops=tuple(step.op for step in site.steps if not is_view(step)),
     )
     fused.register_chain(key, chain)
     return key

@@ -26,6 +26,18 @@ class Action(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class ReceivedTensor:
+    """One tensor that crosses the cut before a stage. Ops are given by their positions in the report."""
+
+    op: int  # that makes it
+    result: int  # which of that op's results it is
+    shape: str
+    bytes: int
+    grad: bool  # whether a gradient goes back
+    readers: tuple[int, ...]  # in this stage; none if the stage only passes it on
+
+
+@dataclass(frozen=True, slots=True)
 class StageRecord:
     """A run of consecutive ops. Times and activations are those of one micro-batch."""
 
@@ -43,9 +55,15 @@ class StageRecord:
     saved: int  # held from forward to backward
     sent: int  # to the next stage
     transfer: float
+    received: tuple[ReceivedTensor, ...] = ()  # what the stage before has `sent`
+    remade: tuple[int, ...] = ()  # earlier stages' ops, such as a mask, whose results it makes again for itself
+    forward_communication: float = 0.0  # the part of `forward` in which it waits for collectives
+    backward_communication: float = 0.0
 
     def __post_init__(self) -> None:
-        if min(self.params, self.forward, self.weight, self.recompute, self.saved, self.sent, self.transfer) < 0:
+        times = self.forward, self.weight, self.recompute, self.transfer
+        sizes = self.params, self.saved, self.sent, *(tensor.bytes for tensor in self.received)
+        if min(*times, *sizes, self.forward_communication, self.backward_communication) < 0:
             raise ValueError("a stage has a negative figure")
         if max(self.weight, self.recompute) > self.backward:
             raise ValueError("a part of a stage's backward is longer than the whole")
@@ -186,6 +204,10 @@ class PlanRecord:
             bounds = [stage.start, *(edge for region in stage.regions for edge in region), end]
             if bounds != sorted(bounds) or not 0 <= stage.rank < len(self.ranks):
                 raise ValueError("a stage refers to a rank or to ops that are not its own")
+            sources = [*stage.remade, *(tensor.op for tensor in stage.received)]
+            readers = [at for tensor in stage.received for at in tensor.readers]
+            if not (all(0 <= at < stage.start for at in sources) and all(stage.start <= at < end for at in readers)):
+                raise ValueError("a tensor that a stage receives does not cross its cut")
         held = Counter(stage.rank for stage in self.stages)
         for rank, record in enumerate(self.ranks):
             if held[rank] * len(self.ranks) != len(self.stages) or not self._complete(record.order, held[rank]):

@@ -104,6 +104,10 @@ class OpRecord:
     bound: str
     measured: bool
     traffic: int
+    params: tuple[str, ...] = ()  # the names of those that it reads
+    reads: tuple[str, ...] = ()  # the same for buffers and the model's inputs
+    fuses: tuple[str, ...] = ()  # of a compiled kernel, the ops that it stands for
+    collectives: tuple[str, ...] = ()  # as in "all-reduce in backward"
 
 
 @dataclass(frozen=True, slots=True)

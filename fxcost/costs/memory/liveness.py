@@ -202,8 +202,8 @@ class Liveness:
         for value in self.state:
             category = categories.PARAMS if value.storage.kind == "param" else categories.BUFFERS
             self._live[value.storage] = ledger.allocate(value.storage.nbytes, category, value.name)
-        for nbytes in self.optimizer.state:
-            ledger.allocate(nbytes, categories.OPTIMIZER, "optimizer state")
+        for nbytes, owner in zip(self.optimizer.state, self.optimizer.owners, strict=True):
+            ledger.allocate(nbytes, categories.OPTIMIZER, f"optimizer state of {self.trained[owner].name}")
         for value in self.trained if self._grads_exist else ():
             ledger.allocate(as_stepped(self._stepper, value.spec).nbytes, GRADS, f"gradient of {value.name}")
         for value in inputs:

@@ -70,6 +70,7 @@ class OptimizerCost(NamedTuple):
     temporary: int  # the most that its step adds
     traffic: int
     kernels: int
+    owners: tuple[int, ...] = ()  # for each entry of `state`, the position of its parameter
 
 
 def is_8bit(optimizer: Optimizer) -> bool:
@@ -113,25 +114,26 @@ def optimizer_cost(optimizer: Optimizer | None, params: Sequence[TensorSpec], de
         form = "loop"
     elif form == "auto":
         form = "foreach" if device_kind == "cuda" and optimizer.name != "adafactor" else "loop"
-    copied = [spec for spec in params if as_stepped(optimizer, spec) != spec]
+    masters = {at: 4 * spec.numel for at, spec in enumerate(params) if as_stepped(optimizer, spec) != spec}
     params = [as_stepped(optimizer, spec) for spec in params]
     sizes = [spec.nbytes for spec in params]
-    masters = [4 * spec.numel for spec in copied]
-    state = masters + sizes * kind.states
+    state = [*masters.items(), *list(enumerate(sizes)) * kind.states]
     if optimizer.name == "adafactor":
-        state += [nbytes for spec in params for nbytes in _factors(spec)]
-    moments = [nbytes for spec in params for nbytes in 2 * _quantised(spec)] if is_8bit(optimizer) else []
+        state += [(at, nbytes) for at, spec in enumerate(params) for nbytes in _factors(spec)]
+    quantised = params if is_8bit(optimizer) else []
+    moments = [(at, nbytes) for at, spec in enumerate(quantised) for nbytes in 2 * _quantised(spec)]
     state += moments
     counts_steps = not (optimizer.name.startswith("sgd") or is_8bit(optimizer))  # in a tensor
     if counts_steps and (device_kind == "cpu" or form == "fused"):  # otherwise the counters stay on the host
-        state += [4] * len(params)
+        state += [(at, 4) for at in range(len(params))]
     passes = 3 + 2 * kind.states if form == "fused" else kind.passes
     launches = len(params) if form == "loop" else math.ceil(len(params) / _TENSORS_A_LAUNCH)
     return OptimizerCost(
-        state=tuple(state),
+        state=tuple(nbytes for _, nbytes in state),
+        owners=tuple(at for at, _ in state),
         temporary=_temporary(optimizer.name, form, sizes) if counts_steps else 0,
         # Once a step, each master's first gradient is widened, and the master is rounded into its 16-bit copy.
-        traffic=passes * sum(sizes) + 2 * sum(moments) + 3 * sum(masters),
+        traffic=passes * sum(sizes) + 2 * sum(nbytes for _, nbytes in moments) + 3 * sum(masters.values()),
         kernels=launches * (1 if form == "fused" else kind.kernels) + 2 * len(masters),
     )
 
