@@ -28,7 +28,7 @@ def run_the_main_job(python, folder, **options):
     (folder / "passes.py").write_text("raise SystemExit('the user\\'s own passes.py was imported')")
     command = "-m fxcost plan mine.py:model --ranks 2 --device h100 -o plan.html"
     assert "Bubble" in run(python, *command.split(), cwd=folder, **options)
-    assert "dagre" in (folder / "plan.html").read_text()
+    assert "function drawTimeline" in (folder / "plan.html").read_text()
 
 
 def test_the_wheel_holds_everything_and_needs_no_extra(tmp_path):

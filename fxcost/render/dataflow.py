@@ -1,35 +1,47 @@
-"""The ops as nested boxes: one for each call of a module, with runs of equal blocks folded.
+"""The ops as nested boxes: one for each stage and each call of a module, with runs of equal blocks folded.
 
 A box is a run of consecutive ops, so the graph between boxes has no cycle, however often a module is called.
+No box reaches over a cut: a module that is cut has a box in each of its stages.
 """
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING, Any, Literal
 
 from fxcost.records.plan import PlanRecord
 from fxcost.records.report import ReportRecord
+from fxcost.render.cuts import recomputed_ops, stage_ranges
+from fxcost.render.likeness import block_likeness, op_likeness, stem
+from fxcost.render.outline import is_within
 from fxcost.render.tables import Record, op_time, report_of
 
 if TYPE_CHECKING:
     import networkx
 
 _MOST_BOXES_AT_FIRST = 24
-_MOST_STAGES_KEPT_APART = 16
+_MOST_STAGES_OPEN_AT_FIRST = 8
 _LONGEST_PATTERN = 4
 
 
 @dataclasses.dataclass(eq=False)
 class Box:
+    kind: Literal["model", "stage", "module", "fold", "ops", "op"]
     label: str
-    detail: str  # a module's class, or an op
+    detail: str  # the class of its module, or of its blocks
     module: str
     start: int
     end: int
     children: list["Box"] = dataclasses.field(default_factory=list)
     repeats: int = 1
+    part: str = ""  # of a module that is cut: "start", "middle" or "end"
     open: bool = False
+
+    @property
+    def name(self) -> str:
+        if self.repeats > 1:
+            return f"{self.label} ×{self.repeats}"
+        return f"{self.label} ({self.part})" if self.part else self.label
 
     def walk(self) -> Iterator["Box"]:
         yield self
@@ -50,56 +62,53 @@ def op_graph(report: ReportRecord) -> "networkx.DiGraph":
     return graph
 
 
-def edges(report: ReportRecord, boxes: Sequence[Box]) -> list[tuple[int, int, int]]:
-    """For adjacent `boxes`: the positions of two that data flows between, and the op whose result that is."""
-    first = boxes[0].start
-    owner = [at for at, box in enumerate(boxes) for _ in range(box.start, box.end)]
-    found: dict[tuple[int, int], int] = {}
-    for target, op in zip(owner, report.ops[first : boxes[-1].end], strict=True):
-        for source in op.inputs:
-            if source >= first and owner[source - first] != target:
-                found.setdefault((owner[source - first], target), source)
-    return [(*pair, source) for pair, source in found.items()]
-
-
 def boxes_of(record: Record) -> Box:
     """The root, opened as far as makes a first view."""
-    report = report_of(record)
-    apart = isinstance(record, PlanRecord) and len(record.stages) <= _MOST_STAGES_KEPT_APART
-    builder = _Builder(report, record.op_stages() if apart else [0] * len(report.ops))  # type: ignore[union-attr]
-    root = Box(report.model, report.modules[0].type, "", 0, len(report.ops), open=True)
-    root.children = builder.children("", 0, len(report.ops))
+    report, ranges, builder = report_of(record), stage_ranges(record), _Builder(record)
+    root = Box("model", report.model, report.modules[0].type, "", 0, len(report.ops), open=True)
+    if isinstance(record, PlanRecord) and len(ranges) > 1:
+        for index, (stage, own) in enumerate(zip(record.stages, ranges, strict=True)):
+            inner = builder.children("", own.start, own.stop)
+            box = Box("stage", f"stage {index}", f"rank {stage.rank}", "", own.start, own.stop, inner)
+            box.open = len(ranges) <= _MOST_STAGES_OPEN_AT_FIRST
+            root.children.append(box)
+    else:
+        root.children = builder.children("", 0, len(report.ops))
 
     def seconds(box: Box) -> float:
         return sum(map(op_time, report.ops[box.start : box.end]))
 
+    whole = seconds(root)
     while True:
         shown = root.visible()
-        room = _MOST_BOXES_AT_FIRST + (len(record.stages) * 2 if apart else 0) - len(shown)  # type: ignore[union-attr]
+        room = _MOST_BOXES_AT_FIRST - len(shown)
         worth = [
             box
             for box in shown
-            if box.repeats == 1 and 0 < len(box.children) <= room
-            if builder.is_container(box) or seconds(box) > seconds(root) / 2
+            if box.kind in ("module", "ops") and 0 < len(box.children) <= room
+            if _holds_blocks(box) or seconds(box) > whole / 2
         ]
         if not worth:
             return root
         max(worth, key=seconds).open = True
 
 
-class _Builder:
-    def __init__(self, report: ReportRecord, stages: Sequence[int]) -> None:
-        self._ops, self._stages = report.ops, stages
-        self._modules = {module.name: module for module in report.modules}
+def _holds_blocks(box: Box) -> bool:
+    """Whether it holds repeated blocks, and is not one of them."""
+    numbered = box.module.rpartition(".")[2].isdecimal()
+    inside = itertools.islice(box.walk(), 1, None)
+    return not numbered and any(
+        each.kind == "fold" or (each.kind == "module" and each.label[-1:].isdecimal() and each.children)
+        for each in inside
+    )
 
-    def is_container(self, box: Box) -> bool:
-        """Whether it holds repeated blocks, and is not one of them."""
-        numbered = box.module.rpartition(".")[2].isdecimal()
-        return not numbered and any(
-            each.repeats > 1 or (each.label[-1:].isdecimal() and each.children)
-            for each in box.walk()
-            if each is not box
-        )
+
+class _Builder:
+    def __init__(self, record: Record) -> None:
+        report = report_of(record)
+        self._ops, self._recomputed = report.ops, recomputed_ops(record)
+        self._cuts = {own.start for own in stage_ranges(record)[1:]}
+        self._modules = {module.name: module for module in report.modules}
 
     def children(self, module: str, start: int, end: int) -> list[Box]:
         depth = module.count(".") + 1 if module else 0
@@ -114,51 +123,68 @@ class _Builder:
             if name is not None:
                 boxes += self._module(f"{module}.{name}" if module else name, name, run[0], run[-1] + 1)
                 continue
-            ops = [Box(self._ops[at].op, "", module, at, at + 1) for at in run]
+            ops = [Box("op", self._ops[at].op, "", module, at, at + 1) for at in run]
             if len(ops) > 2 and len(runs) > 1:  # the module's own glue between its children
                 hottest = max((self._ops[at] for at in run), key=op_time)
-                ops = [Box(f"{hottest.op} +{len(ops) - 1}", "ops", module, run[0], run[-1] + 1, ops)]
+                ops = [Box("ops", f"{hottest.op} +{len(ops) - 1}", "ops", module, run[0], run[-1] + 1, ops)]
             boxes += ops
         return self._folded(boxes)
 
     def _module(self, path: str, name: str, start: int, end: int) -> list[Box]:
         kind, inner = self._modules[path].type, self.children(path, start, end)
-        if len(inner) == 1 and inner[0].module == path and inner[0].repeats == 1:
-            return [Box(name, kind, path, start, end)]
-        if len(inner) == 1 or kind in ("ModuleList", "ModuleDict"):  # no box of its own: it only holds others
-            for box in inner:
-                for each in (box, *(box.children if box.repeats > 1 else ())):
-                    each.label = f"{name}.{each.label}"
+        own = Box("module", name, kind, path, start, end, inner, part=self._part(path, start, end))
+        if len(inner) == 1 and inner[0].kind == "op":
+            own.children = []
+        elif len(inner) == 1 or kind in ("ModuleList", "ModuleDict") or (own.part and _holds_blocks(own)):
+            for box in inner:  # it only holds others, or the stage's box does that for it
+                for each in (box, *(box.children if box.kind == "fold" else ())):
+                    each.label = f"{name}.{each.label}" if each.kind in ("module", "fold") else each.label
             return inner
-        return [Box(name, kind, path, start, end, inner)]
+        return [own]
 
-    def _likeness(self, box: Box) -> Any:
-        work = tuple((op.op, op.shape) for op in self._ops[box.start : box.end] if op.forward.flops)
-        stages = self._stages[box.start], self._stages[box.end - 1]
-        return box.label.rstrip("0123456789"), box.detail, box.repeats, work, stages
+    def _part(self, path: str, start: int, end: int) -> str:
+        def is_cut(at: int) -> bool:
+            return at in self._cuts and all(is_within(op.module, path) for op in self._ops[at - 1 : at + 1])
+
+        if is_cut(start):
+            return "middle" if is_cut(end) else "end"
+        return "start" if is_cut(end) else ""
+
+    def _likeness(self, box: Box) -> Hashable:
+        own, recomputed = range(box.start, box.end), self._recomputed[box.start : box.end]
+        if box.kind == "module":
+            work = block_likeness(self._modules[box.module], self._ops, own)
+        else:
+            work = tuple(op_likeness(self._ops[at]) for at in own)
+        return stem(box.label), box.detail, box.part, work, tuple(recomputed)
 
     def _folded(self, boxes: list[Box]) -> list[Box]:
-        """A pattern may be longer than one box, as in `x = x + block(x)`."""
-        keys = [self._likeness(box) for box in boxes]
-        result, at = [], 0
+        numbers: dict[Hashable, int] = {}
+        keys = [numbers.setdefault(self._likeness(box), len(numbers)) for box in boxes]
+        result: list[Box] = []
+        at = 0
         while at < len(boxes):
-            step = 1
-            for period in range(1, _LONGEST_PATTERN + 1):
-                count = 1
-                while keys[at : at + period] == keys[at + count * period : at + (count + 1) * period]:
-                    count += 1
-                block = next(
-                    (i for i in range(at, at + period) if count > 1 and boxes[i].detail not in ("", "ops")), None
-                )
-                if block is not None and boxes[block].repeats == 1:
-                    step = count * period
-                    first, last = boxes[block], boxes[block + step - period]
-                    label = first.label + (f"…{last.label.rpartition('.')[2]}" if last.label != first.label else "")
-                    members = boxes[at : at + step]
-                    parent = first.module.rpartition(".")[0]
-                    result.append(Box(label, first.detail, parent, members[0].start, members[-1].end, members, count))
-                    break
-            else:
-                result.append(boxes[at])
-            at += step
+            period, count = _pattern(boxes, keys, at)
+            result.append(_fold(boxes[at : at + period * count], period) if count > 1 else boxes[at])
+            at += period * count
         return result
+
+
+def _pattern(boxes: list[Box], keys: list[int], at: int) -> tuple[int, int]:
+    """How many boxes repeat from `at` on, and how often. It may be more than one, as in `x = x + block(x)`."""
+    for period in range(1, _LONGEST_PATTERN + 1):
+        if any(box.kind == "module" for box in boxes[at : at + period]):
+            count = 1
+            while keys[at : at + period] == keys[at + count * period : at + (count + 1) * period]:
+                count += 1
+            if count > 1:
+                return period, count
+    return 1, 1
+
+
+def _fold(members: list[Box], period: int) -> Box:
+    blocks = [at for at in range(period) if members[at].kind == "module"]
+    first, last = members[blocks[0]], members[blocks[0] - period]
+    label = first.label + (f"…{last.label.rpartition('.')[2]}" if last.label != first.label else "")
+    detail, parent = " + ".join(members[at].detail for at in blocks), first.module.rpartition(".")[0]
+    return Box("fold", label, detail, parent, members[0].start, members[-1].end, members, len(members) // period)

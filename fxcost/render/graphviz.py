@@ -1,15 +1,18 @@
 """The first view of the graph as DOT, and as SVG or PNG through Graphviz."""
 
 import subprocess
+from collections.abc import Iterator, Sequence
 
 from fxcost.errors import FormatError
 from fxcost.records.plan import PlanRecord
-from fxcost.records.units import format_count, format_seconds
-from fxcost.render.dataflow import Box, boxes_of, edges
+from fxcost.records.units import format_bytes, format_count, format_seconds
+from fxcost.render.cuts import received_tensors, stage_ranges
+from fxcost.render.dataflow import Box, boxes_of
 from fxcost.render.tables import Record, op_time, report_of, title
 from fxcost.render.text import printable
 
 _SECONDS_ALLOWED = 120
+_RED = '"#d1495b"'
 
 
 def _quoted(*lines: str) -> str:
@@ -32,35 +35,47 @@ def dot(record: Record) -> str:
 
     def draw(box: Box) -> None:
         if box.open:
-            lines.append(f"subgraph cluster_{len(lines)} {{ label={_quoted(box.label)} labeljust=l style=rounded")
+            lines.append(f"subgraph cluster_{len(lines)} {{ label={_quoted(box.name)} labeljust=l style=rounded")
             for child in box.children:
                 draw(child)
             lines.append("}")
             return
         ops = report.ops[box.start : box.end]
-        seconds = sum(map(op_time, ops))
-        figures = (
-            f"{format_seconds(seconds)}, {format_count(sum(op.forward.flops + op.backward.flops for op in ops))} FLOPs"
-        )
-        fill, place = f"0.07 {0.05 + 0.6 * (seconds / whole) ** 0.5:.3f} 1", ""
-        if stages:
-            first, last = stages[box.start], stages[box.end - 1]
-            fill, place = (
-                f"{first * 0.382 % 1:.3f} 0.25 1",
-                f"stage {first}" if first == last else f"stages {first}–{last}",
-            )
-        name = box.label + f" ×{box.repeats}" * (box.repeats > 1)
-        lines.append(f'n{box.start} [label={_quoted(name, box.detail, figures, place)} fillcolor="{fill}"]')
+        seconds, flops = sum(map(op_time, ops)), sum(op.forward.flops + op.backward.flops for op in ops)
+        figures = f"{format_seconds(seconds)}, {format_count(flops)} FLOPs"
+        heat = f"0.07 {0.05 + 0.6 * (seconds / whole) ** 0.5:.3f} 1"
+        fill = f"{stages[box.start] * 0.382 % 1:.3f} 0.25 1" if stages else heat
+        lines.append(f'n{box.start} [label={_quoted(box.name, box.detail, figures)} fillcolor="{fill}"]')
 
     for child in root.children:
         draw(child)
-    shown = root.visible()
-    for source, target, op in edges(report, shown) if report.ops else ():
-        cut = ' color="#d1495b" style=dashed' if stages and stages[op] != stages[shown[target].start] else ""
-        lines.append(
-            f"n{shown[source].start} -> n{shown[target].start} [label={_quoted(' ' + report.ops[op].shape)}{cut}]"
-        )
+    nodes = [f"n{box.start}" for box in root.visible() for _ in range(box.start, box.end)]
+    lines += _edges(record, nodes)
+    lines += _cuts(record, nodes) if isinstance(record, PlanRecord) else ()
     return "\n".join([*lines, "}\n"])
+
+
+def _edges(record: Record, nodes: Sequence[str]) -> list[str]:
+    """Those within a stage. `nodes` has the node that shows each op."""
+    ops, shapes = report_of(record).ops, {}
+    for own in stage_ranges(record):
+        for source, target in ((source, at) for at in own for source in ops[at].inputs if source in own):
+            if nodes[source] != nodes[target]:
+                shapes[nodes[source], nodes[target]] = ops[source].shape
+    return [f"{source} -> {target} [label={_quoted(' ' + shape)}]" for (source, target), shape in shapes.items()]
+
+
+def _cuts(plan: PlanRecord, nodes: Sequence[str]) -> Iterator[str]:
+    """A node for each tensor that crosses a cut, with a red edge into it."""
+    latest: dict[tuple[int, int], str] = {}  # where a tensor that is passed on was last seen
+    for index, tensors in enumerate(received_tensors(plan)):
+        for at, tensor in enumerate(tensors):
+            node, key = f"cut{index}_{at}", (tensor.op, tensor.result)
+            label = _quoted(tensor.shape, format_bytes(tensor.bytes))
+            yield f"{node} [label={label} style=dashed fontsize=9 color={_RED} fontcolor={_RED}]"
+            yield f"{latest.get(key, nodes[tensor.op])} -> {node} [color={_RED} style=dashed]"
+            yield from (f"{node} -> {target}" for target in dict.fromkeys(nodes[at] for at in tensor.readers))
+            latest[key] = node
 
 
 def svg(record: Record) -> bytes:

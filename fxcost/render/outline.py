@@ -1,10 +1,12 @@
 """The tree of modules, with runs of equal siblings folded into one row."""
 
+import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from fxcost.records.report import Cost, ModuleRecord, ReportRecord, total
+from fxcost.render.likeness import block_likeness, stem
 
 
 @dataclasses.dataclass
@@ -43,26 +45,28 @@ def children_of(record: ReportRecord) -> dict[str, list[ModuleRecord]]:
     return children
 
 
-def likeness(module: ModuleRecord) -> tuple[object, ...]:
-    """Equal for siblings that fold: numbered alike, of one class, and doing the same forward work."""
-    leaf = module.name.rpartition(".")[2]
-    stem = leaf.rstrip("0123456789")
-    return (
-        stem if stem != leaf else module.name,
-        module.type,
-        module.params,
-        module.forward.macs or module.forward.flops,
-    )
+def is_within(path: str, module: str) -> bool:
+    return not module or f"{path}.".startswith(f"{module}.")
 
 
 def outline(record: ReportRecord) -> Row:
     children = children_of(record)
 
-    def row(members: Sequence[ModuleRecord]) -> Row:
-        shown = [child for child in children[members[0].name] if child.params or child.forward != Cost()]
-        return Row(list(members), [row(list(run)) for _, run in itertools.groupby(shown, likeness)])
+    def row(members: Sequence[ModuleRecord], positions: Sequence[int]) -> Row:
+        parent = members[0].name
+        depth = parent.count(".") + 1 if parent else 0
+        below = collections.defaultdict(list)  # the positions of each child's ops
+        for at in positions:
+            below[".".join(record.ops[at].module.split(".")[: depth + 1])].append(at)
 
-    return row([record.modules[0]])
+        def likeness(child: ModuleRecord) -> Hashable:
+            return stem(child.name), block_likeness(child, record.ops, below[child.name])
+
+        shown = [child for child in children[parent] if child.params or child.step_time or child.forward != Cost()]
+        runs = (list(run) for _, run in itertools.groupby(shown, likeness))
+        return Row(list(members), [row(run, below[run[0].name]) for run in runs])
+
+    return row([record.modules[0]], range(len(record.ops)))
 
 
 def rows(root: Row, depth: int | None, most: int = 24) -> list[tuple[int, Row]]:

@@ -11,7 +11,12 @@ from fxcost.records.units import format_bytes, format_count, format_seconds
 from fxcost.render.outline import outline, rows
 
 Record = ReportRecord | PlanRecord
-_SPLITS = {"blocks": "equal blocks", "params": "equal parameters", "whole-blocks": "best whole blocks"}
+_SPLITS = {
+    "chosen": "chosen",
+    "blocks": "equal blocks",
+    "params": "equal parameters",
+    "whole-blocks": "best whole blocks",
+}
 
 
 class Table(NamedTuple):
@@ -295,12 +300,30 @@ def alternative_name(other: Alternative) -> str:
     return _SPLITS.get(other.split, "runner-up")
 
 
+def _as_alternative(plan: PlanRecord) -> Alternative:
+    return Alternative(
+        split="chosen",
+        schedule=plan.schedule,
+        ranks=len(plan.ranks),
+        data_parallel=plan.data_parallel,
+        microbatches=plan.microbatches,
+        step_time=plan.step_time,
+        peak=max(rank.memory.peak for rank in plan.ranks),
+        fits=all(rank.memory.peak <= rank.limit for rank in plan.ranks),
+        stage_times=tuple(stage.time for stage in plan.stages),
+        tensor_parallel=plan.tensor_parallel,
+        shard=plan.shard,
+        shard_group=plan.shard_group,
+    )
+
+
 def alternatives_table(plan: PlanRecord) -> Table:
     def mesh(other: Alternative) -> str:
         tensor = f"×{other.tensor_parallel}" if other.tensor_parallel > 1 else ""
         sharding = f" {_sharding(other)}" if other.shard != "none" else ""
         return f"{other.ranks}×{other.data_parallel}{tensor}{sharding}"
 
+    others = [*(plan.baselines if len(plan.stages) > 1 else ()), *plan.runners_up]
     body = [
         (
             alternative_name(other),
@@ -311,6 +334,6 @@ def alternatives_table(plan: PlanRecord) -> Table:
             f"{other.step_time / plan.step_time:.2f}×",
             format_bytes(other.peak) if other.fits else "too large",
         )
-        for other in (*(plan.baselines if len(plan.stages) > 1 else ()), *plan.runners_up)
+        for other in ([_as_alternative(plan), *others] if others else [])
     ]
     return Table("Alternatives", ("Plan", "Schedule", "Ranks", "Micro", "Step", "Slower", "Peak"), body, (0, 1))

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import fxcost
+from fxcost.records.units import format_seconds
 from fxcost.render.dataflow import boxes_of
 from tests import zoo
 
@@ -81,6 +82,50 @@ def test_blocks_with_ops_between_them_fold_too():
             return x
 
     assert [box.repeats for box in boxes_of(fxcost.analyze(Residual(), torch.ones(2, 16))._record).visible()] == [6]
+
+
+class Pairs(nn.Module):
+    """Two convolutions, each with its norm, after one that gives both an input with a gradient."""
+
+    def __init__(self, first, second):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 36, 1)
+        self.conv1, self.bn1, self.conv2, self.bn2 = first, nn.BatchNorm2d(36), second, nn.BatchNorm2d(36)
+
+    def forward(self, x):
+        return self.bn2(self.conv2(self.bn1(self.conv1(self.stem(x)))))
+
+
+def conv(size, **options):
+    return nn.Conv2d(36, 36, size, padding=size // 2, **options)
+
+
+def folds(model, example):
+    """The folded boxes of the graph, and how many rows of the terminal's table are folded."""
+    report = fxcost.analyze(model, example, device="h100")
+    return [box.name for box in boxes_of(report._record).walk() if box.repeats > 1], str(report).count(" ×")
+
+
+def test_only_equal_blocks_fold():
+    image = torch.ones(64, 3, 64, 64)
+    assert folds(Pairs(conv(3), conv(3)), image)[0] == ["conv1…conv2 ×2"]
+    assert folds(Pairs(conv(1), conv(3)), image) == ([], 0)
+
+    def block(activation, frozen=False):
+        return nn.Sequential(nn.Linear(8, 8), activation).requires_grad_(not frozen)
+
+    row = torch.ones(2, 8, requires_grad=True)
+    assert folds(nn.Sequential(block(nn.ReLU()), block(nn.ReLU())), row) == (["0…1 ×2"], 1)
+    assert folds(nn.Sequential(block(nn.ReLU()), block(nn.Tanh())), row) == ([], 0)
+    assert folds(nn.Sequential(block(nn.ReLU()), block(nn.ReLU(), frozen=True)), row) == ([], 0)
+    assert folds(nn.Sequential(nn.Linear(8, 2, bias=False), nn.Linear(2, 8, bias=False)), row) == ([], 0)
+    assert folds(nn.Sequential(nn.Conv2d(3, 36, 1), conv(3, stride=2), conv(3)), image) == ([], 0)
+
+
+def test_the_chosen_plan_is_the_first_of_the_alternatives():
+    plan = fxcost.plan(Tower(), IDS, ranks=2, device="h100", microbatches=4, schedule="1f1b")
+    row = str(plan).partition("Alternatives")[2].splitlines()[3]
+    assert row.split()[:2] == ["chosen", "1f1b"] and format_seconds(plan.step_time) in row and "1.00×" in row
 
 
 @pytest.mark.parametrize("name", zoo.MODELS)
@@ -155,6 +200,7 @@ def test_a_plan_exports_in_every_format(schedule, tmp_path):
     ]
     assert sum(event["dur"] for event in events) == pytest.approx(4e6 * sum(stage.time for stage in plan.stages))
     assert max(event["ts"] + event["dur"] for event in events) <= plan.step_time * 1e6 * 1.001
+    assert saved(plan, tmp_path / "x.dot").count("style=dashed]") == sum(len(s.received) for s in plan.stages)
     assert "stage 1" in saved(plan, tmp_path / "x.dot") and "Bubble" in saved(plan, tmp_path / "x.md")
     assert {row["stage"] for row in csv.DictReader(saved(plan, tmp_path / "x.csv").splitlines())} >= {"0", "1"}
     assert "Timeline" in str(plan) and max(map(len, str(plan).splitlines())) <= 80

@@ -5,10 +5,13 @@ byId("subtitle").textContent = data.subtitle;
 byId("facts").append(...data.facts.map(([name, figure, remark]) =>
   el("div", { class: remark.includes("NOT") ? "bad" : "" }, el("span", {}, name), el("b", {}, figure), el("small", {}, remark))));
 byId("notes").append(...data.notes.map((note) => el("li", {}, note)));
-if (data.plan) drawPlan();
+if (plan) drawPlan();
 else for (const section of document.querySelectorAll("[data-plan]")) section.remove();
-graph.start();
 drawModules();
-drawMemory();
+drawHotOps();
 drawRoofline();
+drawMemory();
+drawLargest();
+selection.listen(details);
+graph.start();
 document.body.dataset.ready = "true";

@@ -1,0 +1,44 @@
+// What each rank does in a step, spelt out from the plan's compact form.
+"use strict";
+
+const ACTION_NAMES = ["forward", "backward", "input gradient", "weight gradient"];
+const [FORWARD, BACKWARD, INPUT, WEIGHT] = [0, 1, 2, 3];
+const PAINTS = { [FORWARD]: "c0", [BACKWARD]: "c2", [INPUT]: "c2", [WEIGHT]: "c3", collectives: "c6", transfer: "c1", optimizer: "c4" };
+
+// An action's `collectives` is the time in it that goes to waiting for them. Its `transfer` is the part of the wait
+// before it in which the tensors that it needs are already on their way.
+function actionsOf({ order, waits }, rank) {
+  const own = stages.filter((stage) => stage.rank === rank).map((stage) => ({ stage, forwards: 0, backwards: 0, putOff: [] }));
+  let clock = 0;
+  return order.map((code, at) => {
+    const local = code >> 2, kind = code & 3, counts = own[local], { stage } = counts, wait = waits[at] * 1e-9;
+    const microbatch = kind === FORWARD ? counts.forwards++ : kind === WEIGHT ? counts.putOff.shift() : counts.backwards++;
+    if (kind === INPUT) counts.putOff.push(microbatch);
+    const [forward, backward] = stage.communication, inInput = Math.min(backward, stage.times[INPUT]);
+    const sender = kind === FORWARD ? stages[stage.index - 1] : kind === WEIGHT ? null : stage, start = clock + wait;
+    clock = start + stage.times[kind];
+    return {
+      rank, at, stage, local, kind, microbatch, start, end: clock,
+      collectives: [forward, backward, inInput, backward - inInput][kind], transfer: Math.min(wait, sender?.transfer ?? 0),
+    };
+  });
+}
+
+// Calls `visit` with the colour, the start and the end of each stretch in which a rank is not idle, and for work, its action.
+function eachSpan(rank, actions, visit) {
+  for (const action of actions) {
+    const { start, collectives, transfer } = action;
+    if (transfer) visit(PAINTS.transfer, start - transfer, start);
+    if (collectives) visit(PAINTS.collectives, start, start + collectives);
+    visit(PAINTS[action.kind], start + collectives, action.end, action);
+  }
+  const { reduce, optimizer } = plan.ranks[rank], { end } = actions.at(-1);
+  visit(PAINTS.collectives, end, end + reduce);
+  visit(PAINTS.optimizer, plan.stepTime - optimizer, plan.stepTime);
+}
+
+function ofAction(action) {
+  const waits = [action.transfer && `${seconds(action.transfer)} for the transfer before it`, action.collectives && `${seconds(action.collectives)} for collectives`].filter(Boolean);
+  const text = `${ACTION_NAMES[action.kind]} of micro-batch ${action.microbatch}: ${seconds(action.end - action.start)}, from ${seconds(action.start)}`;
+  return { ...ofStage(action.stage), action, facts: [["Action", text + (waits.length ? `; waits ${waits.join(" and ")}` : "")]] };
+}
