@@ -36,7 +36,7 @@ def batch_sizes(whole: Tape, part: Tape, parts: int) -> BatchSizes | None:
         return None
     pairs = [(ours.effect, theirs.effect) for ours, theirs in zip(whole.steps, part.steps, strict=True)]
     try:
-        marks = {pair: _marks(*(each.signature.arguments for each in pair), parts) for pair in set(pairs)}
+        marks = {pair: _marks(pair[0].signature.arguments, pair[1].signature.arguments, parts) for pair in set(pairs)}
     except _Mismatch:
         return None
     return BatchSizes([(pair[0].signature.func, marks[pair]) for pair in pairs], parts)

@@ -84,8 +84,8 @@ class CostedOps:
         if shards > 1:  # the shards are the master weights, if there are any
             trained = [shard_of(as_stepped(self.optimizer, spec), shards) for spec in trained]
             frozen = [shard_of(v.spec, shards) for v in weights if is_sharded(v) and not self.homes.is_trained(v)]
-            whole = [value.storage for value in weights if not is_sharded(value)]
-            params = sum(each.nbytes for each in (*trained, *frozen, *whole))
+            params = sum(spec.nbytes for spec in (*trained, *frozen))
+            params += sum(value.storage.nbytes for value in weights if not is_sharded(value))
         update = self.update(trained)
         buffers = sum(value.storage.nbytes for value in held if value.storage.kind != "param")
         grads = sum(as_stepped(self.optimizer, spec).nbytes for spec in trained)
