@@ -44,7 +44,7 @@ def test_measure_then_analyze(capsys, monkeypatch):
     monkeypatch.setattr(compiling, "inductor_compile", lambda graph, _: graph)
     assert main(["measure", "mine.py:make", "--device", "cpu", "-o", "m.json", "--share", "1", "--compile"]) == 0
     shown = capsys.readouterr().out
-    assert "100% of it measured" in shown
+    assert "100% of it measured" in " ".join(shown.split())  # where the line wraps depends on the CPU's name
     assert re.search(r"gelu f32\[128,256\] ×1\n  aten .* GB/s .*% .* GB/s .*%\n  inductor", shown)
     assert re.search(r"linear .*\n  aten .* TFLOP/s", shown)
     assert main(["analyze", "mine.py:make", "--device", "cpu", "--measurements", "m.json", "-o", "r.json"]) == 0

@@ -83,7 +83,7 @@ def test_inductor_wins_and_the_new_graph_is_costed(challenger, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in ("llama", "unet") else pytest.param(name, marks=pytest.mark.sweep) for name in zoo.MODELS]
+    "name", [name if name == "llama" else pytest.param(name, marks=pytest.mark.sweep) for name in zoo.MODELS]
 )
 def test_every_chain_of_a_model_can_be_replaced(name, uncompiled, challenger, monkeypatch):
     monkeypatch.setattr(candidates, "_SMALLEST_SHARE", 0)

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -28,20 +29,22 @@ def token_loss(logits, labels):
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=0.1)
 
 
-def check_models():
+CHOICES = {
+    "llama": {"schedule": "zb-h1"},
+    "gpt2": {"schedule": "gpipe", "recompute": "full"},
+    "gemma2": {"schedule": "interleaved", "stages_per_rank": 2},
+    "bert": {"schedule": "1f1b"},
+    "t5": {"recompute": "full"},
+    "vit": {},
+}
+
+
+def check_models(names):
     compiling.inductor_compile = lambda graph, _: graph
-    cases = (
-        ("llama", {"schedule": "zb-h1"}),
-        ("gpt2", {"schedule": "gpipe", "recompute": "full"}),
-        ("gemma2", {"schedule": "interleaved", "stages_per_rank": 2}),
-        ("bert", {"schedule": "1f1b"}),
-        ("t5", {"recompute": "full"}),
-        ("vit", {}),
-    )
-    for name, choices in cases:
+    for name in names:
         model, args, kwargs, options = (*zoo.gemma2(8), {}) if name == "gemma2" else example(name)
         reference, loss = unsplit(model, args, kwargs, **options)
-        plan = make_plan(model, args, kwargs, microbatches=4, fuse=True, **options, **choices)
+        plan = make_plan(model, args, kwargs, microbatches=4, fuse=True, **options, **CHOICES[name])
         assert "Fused" in plan.report.op_types
         pipe = plan.pipeline(model)
         torch.testing.assert_close(pipe.step(args, kwargs, target=options.get("target")), loss)
@@ -71,8 +74,9 @@ def check_a_shared_head(path):
         dist.barrier()
 
 
-def test_models_train_with_the_gradients_of_the_unfused_ones():
-    on_ranks(2, check_models, timeout=240)
+@pytest.mark.parametrize("names", [["gpt2"], pytest.param(list(CHOICES), marks=pytest.mark.sweep)])
+def test_models_train_with_the_gradients_of_the_unfused_ones(names):
+    on_ranks(2, check_models, names, timeout=240)
 
 
 def test_a_head_on_two_ranks_trains_from_a_saved_plan_at_any_shape(tmp_path):

@@ -149,7 +149,7 @@ def test_without_a_process_group():
         make_plan(model, torch.randn(4, 4), ranks=2).pipeline(model)
 
 
-def _regression():
+def _regression(steps):
     model, truth = mlp(), torch.randn(4, 1)
     reference = copy.deepcopy(model)
     example = torch.randn(8, 4)
@@ -158,21 +158,22 @@ def _regression():
     )
     optimizers = [torch.optim.SGD(each.parameters(), 0.03, foreach=True) for each in (pipe, reference)]
     losses, live = [], []
-    for step in range(1000):
+    for step in range(steps):
         x = torch.randn(8, 4)
         losses.append((float(pipe.step(x, target=x @ truth)), (plain := mse(reference(x), x @ truth)).item()))
         plain.backward()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-        if step in (10, 999):
+        if step in (10, steps - 1):
             gc.collect()
             live.append(sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects()))
     return torch.tensor(losses), live
 
 
-def test_a_thousand_steps_converge_as_in_one_process_and_hold_no_more_tensors():
-    for losses, (early, late) in on_ranks(2, _regression):
+@pytest.mark.parametrize("steps", [300, pytest.param(1000, marks=pytest.mark.sweep)])
+def test_many_steps_converge_as_in_one_process_and_hold_no_more_tensors(steps):
+    for losses, (early, late) in on_ranks(2, _regression, steps):
         torch.testing.assert_close(losses[:, 0], losses[:, 1], rtol=1e-2, atol=1e-5)
         assert losses[-50:, 0].mean() < losses[:10, 0].mean() / 20 and late <= early
 
