@@ -89,11 +89,12 @@ def plan_record(
 
 def with_comparisons(record: PlanRecord, families: Sequence[Layout], advice: str) -> PlanRecord:
     """`families` has the best layout of each, the chosen one among them."""
+    winner = next((layout for layout in families if layout.pricing.cluster.mesh == record.mesh), None)
     rows = tuple(
         dataclasses.replace(
             _alternative(layout),
             family=family_of(layout.pricing.cluster.mesh),
-            why="" if layout.pricing.cluster.mesh == record.mesh else why_it_lost(layout),
+            why=why_it_lost(layout, winner) if winner and layout is not winner else "",
         )
         for layout in families
     )

@@ -86,11 +86,19 @@ def limit_of(layout: Layout, costed: CostedOps) -> tuple[str, str]:
     return cause, sentences[cause]
 
 
-def why_it_lost(layout: Layout) -> str:
-    """In a few words."""
+def _arithmetic(layout: Layout) -> float:
+    """The seconds of a step that the mean rank spends on its own kernels, recomputation left out."""
+    costs, pricing = layout.prices.costs, layout.pricing
+    update = layout.prices.rank_costs.optimizer.mean() / pricing.replicas.shards
+    return float(pricing.events.microbatches * (costs.time - costs.communication).sum() / pricing.events.ranks + update)
+
+
+def why_it_lost(layout: Layout, winner: Layout) -> str:
+    """In a few words. Its kernels may take longer than the winner's, by being smaller or by repeating work."""
     if layout.shortfall > 0:
         return f"{format_bytes(layout.shortfall)} short"
-    shares = _shares(layout)
+    shares = _shares(layout) | {"kernels": (_arithmetic(layout) - _arithmetic(winner)) / (layout.step_time or 1.0)}
     names = {"op": "one long op", "memory": "recomputation", "link": "communication", "bubble": "bubble"}
+    names["kernels"] = "longer kernels"
     causes = sorted((cause for cause in shares if shares[cause] >= 0.005), key=shares.__getitem__, reverse=True)
-    return ", ".join(f"{names[cause]} {shares[cause]:.0%}" for cause in causes[:2]) or "smaller, slower kernels"
+    return ", ".join(f"{names[cause]} {shares[cause]:.0%}" for cause in causes[:2]) or "a near tie"

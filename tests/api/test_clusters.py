@@ -183,3 +183,11 @@ def test_a_narrow_win_names_the_simpler_plan_that_comes_close(monkeypatch):
     monkeypatch.setattr("fxcost.api.plan_search.WORTH_SAYING", 10.0)
     free, simple = plan(cluster="2xh100"), plan(cluster="2xh100", ranks=1, tensor_parallel=1)
     assert f"{simple.step_time / free.step_time - 1:.1%} longer: ranks=1, tensor_parallel=1" in free._record.explanation
+
+
+def test_a_tensor_group_that_repeats_all_the_work_loses_by_that():
+    with fxcost.MetaTensorMode():
+        model, x = nn.Conv2d(512, 512, 3), torch.empty(64, 512, 64, 64)
+    lost = fxcost.plan(model, x, cluster="2xh100", measurements=None).families["tensor-parallel"]
+    cause, share = lost.why.rsplit(" ", 1)
+    assert cause == "longer kernels" and 45 <= int(share.rstrip("%")) <= 50  # half, less what no mesh shares out
