@@ -90,11 +90,12 @@ def _headroom_facts(device: DeviceSummary) -> list[tuple[str, str, str]]:
 def _plan_facts(plan: PlanRecord) -> list[tuple[str, str, str]]:
     fullest = max(plan.ranks, key=lambda rank: rank.memory.peak / rank.limit)
     replicas = f", {plan.data_parallel} replicas" if plan.data_parallel > 1 else ""
+    noun = "micro-batches" if plan.microbatches > 1 else "micro-batch"
     waiting = max(rank.communication for rank in plan.ranks)
     exposed = "Collectives", format_seconds(waiting), f"{waiting / plan.step_time:.1%} of the step is not hidden"
     return [
         *([_mesh_fact(plan)] if plan.mesh.world_size > len(plan.ranks) else []),
-        ("Schedule", plan.schedule, f"{plan.microbatches} micro-batches of {plan.microbatch_size}{replicas}"),
+        ("Schedule", plan.schedule, f"{plan.microbatches} {noun} of {plan.microbatch_size}{replicas}"),
         ("Step time", format_seconds(plan.step_time), f"{plan.measured_share:.0%} measured"),
         *_error_facts(plan.report),
         ("Bubble", f"{plan.bubble:.1%}", "of a rank's time is idle"),

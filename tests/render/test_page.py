@@ -138,6 +138,10 @@ def test_search_gives_the_costliest_first(show, tmp_path):
         assert (page.text_content("#found"), page.text_content("#selected")) == ("1 of 24", "relu_17 in blocks.17")
         page.press("#search", "Enter")
         assert (page.text_content("#found"), ops[ops_in_view(page)[0]]["name"]) == ("2 of 24", "relu")
+        page.fill("#search", "blocks.1")
+        assert page.text_content("#selected") == "blocks.1 (Block)"
+        page.press("#search", "ArrowDown")
+        assert page.text_content("#selected") == "blocks.17 (Block)"
         page.fill("#search", Path(ops[-1]["source"]).name)
         assert [ops[at]["module"] for at in ops_in_view(page)] == ["head"]
         page.fill("#search", "nothing of the kind")

@@ -70,6 +70,8 @@ def test_the_red_edges_add_up_to_what_is_sent_whatever_is_open(show):
             assert red_bytes(page) == sent
         open_everything(page)
         assert red_bytes(page) == sent
+        page.fill("#search", "layers.1")
+        assert page.text_content("#selected") == "model.layers.1 (LlamaDecoderLayer)"
         assert "rotary_emb" in page.text_content(".box.remade")
 
 
@@ -167,6 +169,14 @@ def test_search_finds_every_name_that_the_page_prints(show):
         open_everything(page)
         count, missing = page.evaluate(unfound)
         assert count > 100 and missing == []
+
+
+def test_a_tensor_that_does_not_cross_its_cut_is_refused(tmp_path):
+    record = saved(cut_in_attention(), tmp_path)
+    record["stages"][1]["received"][0]["op"] = record["stages"][1]["start"]
+    (tmp_path / "damaged.json").write_text(json.dumps(record))
+    with pytest.raises(fxcost.FxcostError, match="does not cross its cut"):
+        fxcost.load(tmp_path / "damaged.json")
 
 
 @pytest.mark.parametrize("name", ["report-v1.json", "plan-v1.json"])

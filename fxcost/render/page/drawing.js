@@ -37,7 +37,8 @@ const drawing = (() => {
     box.overhang = shape ? textWidth(shape, "10px") + 6 : 0;
     if (box.kind === "cut") {
       const own = box.stage.received.map(slotWidth), half = sum(own.map((width) => width + SLOT_GAP)) / 2;
-      box.slots = own.map((width, at) => sum(own.slice(0, at)) + SLOT_GAP * (at + 0.5) + width / 2 - half);
+      // The oldest tensor comes down a lane on the right, so its slot is there.
+      box.slots = own.map((width, at) => half - sum(own.slice(0, at)) - SLOT_GAP * (at + 0.5) - width / 2);
       return Object.assign(box, { left: half + 100, right: half + 30, height: SLOT_HEIGHT });
     }
     const name = textWidth(title(box), "600 13px"), figures = textWidth(figure(box), "11px");
@@ -131,7 +132,7 @@ const drawing = (() => {
     const paint = (box) => (!box.ops.length ? "var(--card)" : measure() ? heat(own(box) / (most || 1)) : stageColour(box.ops[0].stage));
     refill(byId("scene"),
       shown.filter((box) => box.open).map(({ place: { x, y, width, height } }) => svg("rect", { class: "frame", x, y, width, height, rx: 9 })),
-      edges.map(drawEdge), [...shapes].map(drawShape),
+      svg("g", {}, edges.map(drawEdge)), [...shapes].map(drawShape),
       shown.map((box) => drawBox(box, paint)));
     drawLegend(most);
     return edges;

@@ -23,7 +23,9 @@ const graph = (() => {
       box.node.classList.toggle("holds", !box.open && holders.has(box));
       fill(box.node, { tabindex: box === cursor ? 0 : -1, "aria-selected": chosen.has(box) }, []);
     }
-    for (const edge of edges) edge.node.classList.toggle("touches", isChosen(edge.from) !== isChosen(edge.to));
+    for (const { from, to, node } of edges) {
+      if (node.classList.toggle("touches", isChosen(from) !== isChosen(to))) node.parentNode.append(node); // over those that share its line
+    }
     byId("places").hidden = places.length < 2;
     byId("place").textContent = `box ${shownPlace + 1} of ${places.length}`;
   }

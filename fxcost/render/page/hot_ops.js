@@ -27,5 +27,5 @@ function drawHotOps() {
     { title: "Bound", cell: (row) => slowest(row.ops).bound },
     { title: "Time", value: (row) => row.time, cell: (row) => seconds(row.time), share: (row) => row.time / (wholeTime || 1) },
   ], kinds);
-  search.add(() => equalOps.map((group) => ({ titles: [group.name, nameOf(group), where(group), ...places(group.ops)], make: group.make })));
+  search.add(() => equalOps.map((group) => ({ titles: [group.name, nameOf(group), ...[where(group), ...places(group.ops)].filter(isPattern)], make: group.make })));
 }

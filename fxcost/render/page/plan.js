@@ -54,7 +54,7 @@ function drawPlan() {
   drawTimeline();
   drawBalance();
   drawRanks();
-  const parts = (layers) => [layers, ...layers.split(", ")].flatMap((part) => [part, part.replaceAll("*", "")]);
+  const parts = (layers) => [layers, ...layers.split(", ")].flatMap((part) => [part, part.replaceAll("*", "")]).filter(isPattern);
   search.add(() => [
     ...stages.map((stage) => ({ titles: [`stage ${stage.index}`, ...parts(stage.layers)], make: () => ofStage(stage) })),
     ...plan.ranks.map((_, rank) => ({ titles: [`rank ${rank}`, ofRank(rank).title], make: () => ofRank(rank) })),

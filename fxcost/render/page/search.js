@@ -1,6 +1,9 @@
 // Finding anything that the page names, the costliest first.
 "use strict";
 
+// A text that stands for several modules, or for a part of one. The search knows a module's plain name already.
+const isPattern = (text) => /[*,…]/.test(text);
+
 const search = (() => {
   const MOST_LISTED = 8;
   const input = byId("search"), listed = byId("matches"), sources = [];
@@ -32,9 +35,12 @@ const search = (() => {
   // All that lies in a module has its name too, so only the outermost counts. Of two that hold the same ops, one is kept.
   function find(wanted) {
     const seen = new Set(), isNamed = (module) => !!module && plain(module.name).includes(wanted);
-    return (index ??= build()).filter(({ words, titles, module, op, chosen }) => {
+    // "stage 1" must not lead to stage 12 first.
+    const isExact = ({ words, titles }) => titles.includes(wanted) || words.some((word) => word === wanted || word.endsWith(`.${wanted}`));
+    return (index ??= build()).filter(({ words, titles, module, op }) => {
       const own = module && isNamed(module.parent) ? words.slice(1) : op && isNamed(op.module) ? words.slice(0, 3) : words;
-      if (!titles.includes(wanted) && !own.some((word) => word.includes(wanted))) return false;
+      return titles.includes(wanted) || own.some((word) => word.includes(wanted));
+    }).sort((a, b) => isExact(b) - isExact(a)).filter(({ chosen }) => {
       const key = chosen.ops.length ? [chosen.ops[0].index, chosen.ops.at(-1).index, chosen.ops.length].join() : chosen.title;
       return !seen.has(key) && seen.add(key);
     });

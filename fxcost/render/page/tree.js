@@ -43,7 +43,7 @@ function treeTable(table, columns, roots, { footer, follows = true } = {}) {
 
   function mark(chosen) {
     const holds = (row) => ((row.held ??= new Set(row.make().ops)), chosen.lead.every((op) => row.held.has(op)));
-    const marked = shown.includes(chosen.origin) ? chosen.origin : follows && chosen.lead.length > 0 && shown.findLast(holds);
+    const marked = shown.includes(chosen.origin) ? chosen.origin : follows && !chosen.isModel && chosen.lead.length > 0 && shown.findLast(holds);
     for (const row of shown) row.node.setAttribute("aria-selected", row === marked);
   }
 
