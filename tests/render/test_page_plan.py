@@ -150,6 +150,7 @@ def test_the_timeline_shows_the_communication_that_is_exposed_and_names_its_colo
             assert exposed > blends and blends <= 4 * len(rank["order"]) + 4
 
 
+@pytest.mark.sweep
 def test_search_finds_every_name_that_the_page_prints(show):
     unfound = """() => {
       const texts = (selector) => [...document.querySelectorAll(selector)].map((node) => node.firstChild?.textContent);

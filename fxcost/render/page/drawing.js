@@ -30,7 +30,10 @@ const drawing = (() => {
   }
   const badgesWidth = (box) => sum(badges(box).map(({ width }) => width + 3)) - 3;
 
-  const cutTexts = ({ stage }) => [bytes(total(stage.received, "bytes")), `sent in ${seconds(stages[stage.index - 1].transfer)}`];
+  function cutTexts({ stage }) {
+    const { rank, transfer } = stages[stage.index - 1];
+    return [bytes(total(stage.received, "bytes")), rank === stage.rank ? "on one rank" : `sent in ${seconds(transfer)}`];
+  }
   const slotWidth = (tensor) => Math.max(textWidth(tensor.shape, "10px"), 62) + 12;
 
   function size(box, shape) {

@@ -4,11 +4,12 @@
 const graph = (() => {
   const SMALLEST_FIRST_SCALE = 0.7, KEY_PAN = 60, KEY_ZOOM = 1.25;
   const canvas = byId("graph"), boxAt = (event) => boxes[event.target.closest(".box")?.dataset.id];
-  let edges = [], places = [], shownPlace = 0, cursor = null, openedToShow = [];
+  let edges = [], drawn = "", places = [], shownPlace = 0, cursor = null, openedToShow = [];
 
+  // It draws anew only if other boxes are open, or the colours have changed.
   function render() {
-    const hadFocus = canvas.contains(document.activeElement);
-    edges = drawing();
+    const hadFocus = canvas.contains(document.activeElement), wanted = [byId("colour").value, ...shownBoxes().map((box) => box.id)].join();
+    if (wanted !== drawn) [edges, drawn] = [drawing(), wanted];
     highlight();
     if (hadFocus) cursor?.node.focus({ preventScroll: true });
   }

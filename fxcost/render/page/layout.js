@@ -89,7 +89,8 @@ const layout = (() => {
 
   // Ends that share a border of a closed box keep the order of their lines, and the straightest gets the middle.
   function spread(child, ends, border) {
-    ends.sort((a, b) => a.towards - b.towards);
+    const slot = ({ net }) => net.edge.toSlot ?? net.edge.fromSlot ?? 0;
+    ends.sort((a, b) => a.towards - b.towards || slot(b) - slot(a));
     const middle = ends.indexOf(best(ends, (end) => -Math.abs(end.towards - child.x)));
     const gap = Math.min(ANCHOR_GAP, (child.right - 10) / Math.max(1, middle, ends.length - 1 - middle));
     ends.forEach((end, at) => end.set(child.x + (portOf(child, end.net, border) ?? (at - middle) * gap)));

@@ -33,10 +33,10 @@ function drawLargest() {
   const rows = data.memory.largest.map((tensor) => {
     const op = ops[tensor.op], module = op?.module ?? modules[tensor.module];
     const facts = [["At the peak", `${tensor.label}, ${bytes(tensor.bytes)} of ${tensor.category}`]];
-    return { ...tensor, layer: module.name || (op ? "the model's own code" : "all"), make: () => ({ ...(op ? ofOp(op) : ofModules([module])), facts }) };
+    return { ...tensor, layer: module.name || (op ? "(top level)" : "(all)"), make: () => ({ ...(op ? ofOp(op) : ofModules([module])), facts }) };
   });
   const text = (title, field) => ({ title, isText: true, cell: (row) => row[field] });
   const columns = [text("Largest then", "label"), text("Layer", "layer"), { title: "Category", cell: (row) => row.category }, { title: "Bytes", cell: (row) => bytes(row.bytes) }];
   treeTable(byId("largest"), columns, rows, { follows: false });
-  search.add(() => rows.map(({ label, make }) => ({ titles: [label], words: label.includes(" ") ? [label.split(" of ")[0]] : [], make })));
+  search.add(() => rows.map(({ label, layer, make }) => ({ titles: moduleNamed.has(layer) ? [label] : [label, layer], words: label.includes(" ") ? [label.split(" of ")[0]] : [], make })));
 }

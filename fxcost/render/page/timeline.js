@@ -5,7 +5,7 @@ function drawTimeline() {
   const LEFT = 54, AXIS = 20, KEY_ZOOM = 2, CELL = 2, PALER = 0.62, IDLE = "line";
   const { ranks, stepTime } = plan, frame = byId("schedule"), actions = ranks.map(actionsOf);
   const row = clamp(Math.floor(260 / ranks.length), 2, 26), tall = row - (row > 6 ? 2 : 0), height = row * ranks.length + AXIS;
-  const labelWidth = 2 + 7 * String(largest(actions[0].map((action) => action.microbatch))).length;
+  const labelWidth = 6.5 * String(largest(actions[0].map((action) => action.microbatch))).length;
   const shown = { from: 0, span: stepTime };
   let cursor = actions[0][0];
   const x = (time) => LEFT + ((time - shown.from) * (frame.clientWidth - LEFT)) / shown.span;
@@ -16,7 +16,7 @@ function drawTimeline() {
     const pen = canvas.getContext("2d"), style = getComputedStyle(canvas), inks = new Map(), width = frame.clientWidth;
     const ink = (name) => entry(inks, name, () => style.getPropertyValue(`--${name}`)), scale = (width - LEFT) / shown.span;
     pen.scale(devicePixelRatio, devicePixelRatio);
-    Object.assign(pen, { font: `11px ${style.fontFamily}`, textBaseline: "middle", textAlign: "center" });
+    Object.assign(pen, { font: `10.5px ${style.fontFamily}`, textBaseline: "middle", textAlign: "center" });
     function span(start, end) {
       const left = Math.max(LEFT, LEFT + (start - shown.from) * scale);
       return [left, Math.min(width, LEFT + (end - shown.from) * scale) - left];
