@@ -26,14 +26,19 @@ MOST_BYTES, MOST_SECONDS, ROUNDS = 5e6, 2.0, 5
 _PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(() => done(performance.now() / 1000))))"
 
 
-def timed(chromium: Any, path: Path) -> tuple[float, float]:
-    """The seconds from asking for the page to its first paint, and from the first search to the next."""
-    with browser.opened(chromium, path, size=(1280, 720)) as page:
+def timed(chromium: Any, path: Path) -> tuple[float, float, float]:
+    """The seconds until the page is painted, its main thread's CPU seconds by then, and the seconds of a search."""
+    with contextlib.closing(chromium.new_page(viewport={"width": 1280, "height": 720})) as page:
+        tools = page.context.new_cdp_session(page)
+        tools.send("Performance.enable", {"timeDomain": "threadTicks"})
+        page.goto(path.as_uri())
+        drawn = page.evaluate(_PAINTED)
+        metrics = {each["name"]: each["value"] for each in tools.send("Performance.getMetrics")["metrics"]}
         assert page.get_attribute("body", "data-ready")
-        drawn, start = page.evaluate(_PAINTED), time.perf_counter()
+        start = time.perf_counter()
         page.fill("#search", "up")
         page.evaluate(_PAINTED)
-        return drawn, time.perf_counter() - start
+        return drawn, metrics["TaskDuration"], time.perf_counter() - start
 
 
 def main() -> None:
@@ -48,11 +53,11 @@ def main() -> None:
                 if fxcost([*command, "-o", str(path)]):
                     raise SystemExit(1)
             rounds = [timed(chromium, path) for _ in range(1 if args.quick else ROUNDS)]
-            size, (drawn, searched) = path.stat().st_size, map(statistics.median, zip(*rounds, strict=True))
+            size, (drawn, busy, searched) = path.stat().st_size, map(statistics.median, zip(*rounds, strict=True))
             verdict = "within" if size < MOST_BYTES and drawn < MOST_SECONDS else "NOT within"
             print(
                 f"{name}: {size / 1e6:.2f} MB, drawn in {drawn:.2f} s ({verdict} {MOST_BYTES / 1e6:.0f} MB and "
-                f"{MOST_SECONDS:.0f} s), a search shown in {searched:.2f} s"
+                f"{MOST_SECONDS:.0f} s) with {busy:.2f} s of CPU, a search shown in {searched:.2f} s"
             )
 
 

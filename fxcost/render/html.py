@@ -26,7 +26,7 @@ def page(record: tables.Record) -> str:
         "title": html.escape(printable(tables.title(record))),
         "style": read("page.css") + read("panes.css"),
         "data": json.dumps(page_data(record), separators=(",", ":")).replace("<", "\\u003c"),
-        "scripts": "\n".join(f"<script>{read(f'{name}.js')}</script>" for name in _SCRIPTS),
+        "scripts": "\n".join(read(f"{name}.js") for name in _SCRIPTS),
     }
     return re.sub(r"\{\{(\w+)\}\}", lambda match: parts[match[1]], read("page.html"))
 
