@@ -47,7 +47,7 @@ def backward_counts(graph_module: fx.GraphModule, tape: Tape) -> BackwardCounts:
     counts: BackwardCounts | None = annotations.peek(graph_module, "BackwardCost")
     if counts is None:
         no_calls, no_costs = ((),) * len(tape.steps), (Cost(),) * len(tape.steps)
-        counts = BackwardCounts(no_calls, no_costs, no_calls, no_costs)
+        counts = BackwardCounts(calls=no_calls, costs=no_costs, recompute_calls=no_calls, recompute_costs=no_costs)
     elif tape is not shapes(graph_module):
         counts = count_backward(tape, annotations.peek(graph_module, "CountFlops").counter)
     costs = with_edits(graph_module, "backward", tape, counts.costs)

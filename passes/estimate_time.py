@@ -33,7 +33,7 @@ class StepCalls(NamedTuple):
     recompute: tuple[Calls, ...]
 
     def distinct(self) -> collections.Counter[Counted]:
-        return collections.Counter(each for direction in self[1:] for calls in direction for each in calls)  # type: ignore[attr-defined]
+        return collections.Counter(each for calls in (*self.forward, *self.backward, *self.recompute) for each in calls)
 
 
 class TimeEstimate(NamedTuple):
@@ -93,7 +93,9 @@ def time_estimate(graph_module: fx.GraphModule, asker: object, own: TimeEstimate
         ops = {step.node for step in memory.tape.steps if step.effect.calls}
         if not ops <= annotations.edits(graph_module, "time").keys():
             annotations.require(graph_module, asker, "CountFlops", "BackwardCost", "EstimateTime")
-        estimate = TimeEstimate(memory.tape, memory.device, (Timing(),) * len(memory.tape.steps), False)
+        estimate = TimeEstimate(
+            memory.tape, memory.device, (Timing(),) * len(memory.tape.steps), optimizer_measured=False
+        )
     return estimate._replace(timings=tuple(with_edits(graph_module, "time", estimate.tape, estimate.timings)))
 
 

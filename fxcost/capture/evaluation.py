@@ -23,7 +23,9 @@ class _RealArguments(ArgumentBuilder):
 
 def _read_by(step: Step) -> tuple[Value, ...]:
     """The inputs whose data it needs, which come first. Of the others it takes only the layout."""
-    return () if step.func in SHAPE_ONLY else step.inputs[:1] if step.func in _LIKE_ANOTHER else step.inputs
+    if step.func in SHAPE_ONLY:
+        return ()
+    return step.inputs[:1] if step.func in _LIKE_ANOTHER else step.inputs
 
 
 def _blank(value: Value) -> torch.Tensor:

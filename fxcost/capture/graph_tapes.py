@@ -74,9 +74,9 @@ def holds_its_tensors(tape: Tape, graph_module: fx.GraphModule) -> bool:
 
 def example_of(tape: Tape) -> tuple[tuple[Any, ...], dict[str, Any]]:
     given = [(each, fill(each.template, [value.tensor for value in each.values])) for each in tape.arguments]
-    return tuple(item for each, item in given if not each.keyword), {
-        each.name: item for each, item in given if each.keyword
-    }
+    args = tuple(item for each, item in given if not each.keyword)
+    kwargs = {each.name: item for each, item in given if each.keyword}
+    return args, kwargs
 
 
 def _placeholder_values(graph_module: fx.GraphModule) -> tuple[Any, ...]:

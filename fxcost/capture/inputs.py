@@ -30,9 +30,10 @@ class Inputs(NamedTuple):
     def like(cls, records: Sequence[InputRecord], args: Any, kwargs: Any, target: Any) -> "Inputs":
         """With the batch axes of the planned inputs. A tensor that they lack has the commonest one."""
         known = {path: node.batch_dim for path, node in _with_paths(records) if node.kind == "tensor"}
-        usual = Counter(axis for axis in known.values() if axis is not None).most_common(1) or [(0, 0)]
+        axes = Counter(axis for axis in known.values() if axis is not None)
+        usual = max(axes, key=axes.__getitem__, default=0)
 
-        return cls.with_axes((*as_arguments(args, kwargs), target), lambda path, _: known.get(path, usual[0][0]))
+        return cls.with_axes((*as_arguments(args, kwargs), target), lambda path, _: known.get(path, usual))
 
     @classmethod
     def with_axes(cls, tree: Any, axis_of: Callable[[Path, Any], int | None]) -> "Inputs":
@@ -88,7 +89,13 @@ class Inputs(NamedTuple):
             if isinstance(item, torch.Tensor):
                 dtype = str(item.dtype).removeprefix("torch.")
                 yield InputRecord(
-                    "tensor", key, dtype, tuple(item.shape), item.stride(), item.requires_grad, next(axes)
+                    kind="tensor",
+                    key=key,
+                    value=dtype,
+                    shape=tuple(item.shape),
+                    stride=item.stride(),
+                    requires_grad=item.requires_grad,
+                    batch_dim=next(axes),
                 )
             elif (parts := children(item)) is not None:
                 plain = type(item) in (tuple, list) or (isinstance(item, Mapping) and all(type(k) is str for k in item))
@@ -119,7 +126,9 @@ def example_from(records: Sequence[InputRecord]) -> Any:
                 node.shape, node.stride, dtype=dtype, device="meta", requires_grad=node.requires_grad
             )
         parts = {(part := next(nodes)).key: build(part) for _ in range(node.shape[0])}
-        return parts if node.kind == "dict" else tuple(parts.values()) if node.kind == "tuple" else list(parts.values())
+        if node.kind == "dict":
+            return parts
+        return tuple(parts.values()) if node.kind == "tuple" else list(parts.values())
 
     try:
         args, kwargs, target = build(next(nodes))

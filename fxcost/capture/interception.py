@@ -176,6 +176,11 @@ def _histogram(recorder: Recorder, func: Any, *args: Any, **kwargs: Any) -> Any:
     return recorder.call(Tensor.to, (counts, args[0].dtype), {})
 
 
+def _deep_copy(recorder: Recorder, func: Any, tensor: Tensor, memo: object) -> Tensor:
+    detached = recorder.call(Tensor.detach, (tensor,), {})
+    return recorder.call(Tensor.clone, (detached,), {})
+
+
 def _describe(recorder: Recorder, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> str:
     return f"tensor({recorder.peek(tensor).spec}, no data)"
 
@@ -186,9 +191,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.__repr__, Tensor.__format__), _describe),
     **dict.fromkeys((torch.histc, Tensor.histc), _histogram),
     Tensor.data_ptr: lambda recorder, func, tensor: id(recorder.peek(tensor).storage) // 16 * 16,
-    Tensor.__deepcopy__: lambda recorder, func, tensor, memo: recorder.call(
-        Tensor.clone, (recorder.call(Tensor.detach, (tensor,), {}),), {}
-    ),
+    Tensor.__deepcopy__: _deep_copy,
     # TransformerEncoder asks this for its nested-tensor path. The padded one is right for any mask.
     internals.mask_is_left_aligned: lambda *_: False,
     Tensor.retain_grad: lambda *_: None,

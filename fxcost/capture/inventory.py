@@ -112,7 +112,17 @@ class Inventory:
         with internals.without_function_modes():  # which would answer with the absent GPU
             device = self._home if tensor.is_meta or tensor.device == self._home else tensor.device
         self._kept.append(tensor)
-        return Value(spec, tensor.requires_grad, storage, 0, device, True, object(), name=name, tensor=tensor)
+        return Value(
+            spec,
+            tensor.requires_grad,
+            storage,
+            offset=0,
+            device=device,
+            varies=True,
+            family=object(),
+            name=name,
+            tensor=tensor,
+        )
 
     def adopt_arguments(self, graph: torch.fx.Graph, arguments: list[Argument]) -> None:
         """A graph from `torch.compile` takes the model's parameters and buffers as arguments."""

@@ -27,8 +27,9 @@ class _View(NamedTuple):
 
     history: list["_Call"]
     version: int
-    nbytes: int
-    layout: tuple[Any, ...]  # offset, shape, stride
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
     dtype: torch.dtype
 
 
@@ -78,7 +79,7 @@ def buffer_data(module: torch.nn.Module, name: str) -> torch.Tensor | None:
     """`constant_data` for a buffer, even if the model was converted to another dtype since."""
     buffer, view = getattr(module, name), _buffers.get(module, {}).get(name)
     data = constant_data(buffer)
-    if data is None and view and view.layout[1] == buffer.shape:
+    if data is None and view and view.shape == buffer.shape:
         view = view._replace(version=len(view.history))
         with internals.clean_slate():
             return _data(view, {}).to(buffer.dtype) if _is_known(view, random=False) else None
@@ -156,8 +157,14 @@ def _view(tensor: torch.Tensor) -> Any:
     history = _history(tensor) if tensor.layout == torch.strided else None
     if not history:
         return None
-    layout = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
-    return _View(history, len(history), tensor.untyped_storage().nbytes(), layout, tensor.dtype)
+    return _View(
+        history=history,
+        version=len(history),
+        offset=int(tensor.storage_offset()),
+        shape=tuple(tensor.shape),
+        stride=tensor.stride(),
+        dtype=tensor.dtype,
+    )
 
 
 def _read(tensor: torch.Tensor) -> torch.Tensor:
@@ -193,7 +200,7 @@ def _data(view: Any, storages: dict[tuple[int, int], torch.UntypedStorage]) -> t
         return view.detach().clone()
 
     def place(each: _View, storage: torch.UntypedStorage) -> torch.Tensor:
-        return torch.empty(0, dtype=each.dtype).set_(storage, *each.layout)
+        return torch.empty(0, dtype=each.dtype).set_(storage, each.offset, each.shape, each.stride)
 
     key = (id(view.history), view.version)
     if key not in storages:

@@ -215,10 +215,12 @@ def traced_argument(recorder: Recorder, name: str, given: Any, by_keyword: bool)
     values = [
         recorder.inventory.external(label, tensor, "input") for label, tensor in zip(labels, tensors, strict=True)
     ]
-    template = trees.rebuild(
-        template, lambda _, leaf: internals.size_hint(leaf) if isinstance(leaf, torch.SymInt) else leaf
-    )
-    return Argument(name, template, tuple(values), by_keyword)
+    return Argument(name, trees.rebuild(template, _concrete), tuple(values), by_keyword)
+
+
+def _concrete(_path: trees.Path, leaf: object) -> object:
+    """A symbolic size takes the value that it has in the example."""
+    return internals.size_hint(leaf) if isinstance(leaf, torch.SymInt) else leaf
 
 
 def _loss_and_metrics(returned: Any) -> dict[str, Any]:

@@ -41,10 +41,9 @@ def _invented(inputs: list[Value]) -> list[torch.Tensor]:
     if nbytes > _MOST_INVENTED_BYTES:
         raise NeedsValues(f"running it once on made-up data, to see its shapes, would take {format_bytes(nbytes)}")
     generator = torch.Generator().manual_seed(0)
-    return [
-        (torch.rand(spec.shape, generator=generator) if spec.dtype.is_floating_point else torch.zeros(spec.shape)).to(
-            value.device, spec.dtype
-        )
-        for value in inputs
-        for spec in [value.spec]
-    ]
+    tensors = []
+    for value in inputs:
+        shape, dtype = value.spec.shape, value.spec.dtype
+        data = torch.rand(shape, generator=generator) if dtype.is_floating_point else torch.zeros(shape)
+        tensors.append(data.to(value.device, dtype))
+    return tensors

@@ -55,7 +55,11 @@ class Slot(NamedTuple):
 
 
 class Reach:
-    """`names` are those that an earlier walk of the same code found, which saves walking it several times."""
+    """All that can be read from `roots`.
+
+    Each function that is found adds the names that it mentions, so the walk starts again until there are no new ones.
+    To give the `names` from an earlier walk of the same code saves those rounds.
+    """
 
     def __init__(self, roots: Iterable[object], names: Iterable[str] = ()) -> None:
         self.names, roots, known = set(_ENTRY_POINTS).union(names), list(roots), -1
@@ -85,7 +89,8 @@ class Reach:
         elif isinstance(item, dict | list | tuple | set | collections.deque):
             self._container(item)
         elif isinstance(item, numpy.ndarray):
-            self.arrays += [item] if item.size <= _LONGEST else []
+            if item.size <= _LONGEST:
+                self.arrays.append(item)
         elif isinstance(item, type):
             self._class(item)
         elif isinstance(item, types.ModuleType):

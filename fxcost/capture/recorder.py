@@ -190,6 +190,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
+        """Meanwhile our own code runs, on real tensors, and nothing is recorded."""
         was, self.busy = self.busy, True
         try:
             with internals.clean_slate():
@@ -270,8 +271,8 @@ class Recorder:
         asked = kwargs.get("device")
         if func is torch.Tensor.to:
             asked = next((arg for arg in args[1:] if isinstance(arg, torch.device | str)), asked)
-        if asked is None:
-            asked = "cpu" if func is torch.Tensor.cpu else "cuda" if func is torch.Tensor.cuda else None
+        if asked is None and (func is torch.Tensor.cpu or func is torch.Tensor.cuda):
+            asked = "cpu" if func is torch.Tensor.cpu else "cuda"
         if asked is None:
             for value in inputs:
                 if value.device is self.home:
@@ -298,16 +299,16 @@ class Recorder:
         sets_autocast = effect.signature.mode.autocast is not None
         sets_autocast = sets_autocast or internals.autocast_depth() > self.autocast_depth
         step = Step(
-            len(self.steps),
-            f"{name}.{count}" if count else name,
-            effect,
-            tuple(inputs),
-            (),
-            self.scope,
-            self._source(),
-            self.regions,
-            sets_autocast,
-            self.node,
+            index=len(self.steps),
+            name=f"{name}.{count}" if count else name,
+            effect=effect,
+            inputs=tuple(inputs),
+            outputs=(),
+            scope=self.scope,
+            source=self._source(),
+            regions=self.regions,
+            sets_autocast=sets_autocast,
+            node=self.node,
         )
         varies = effect.random or (effect.signature.func not in SHAPE_ONLY and any(value.varies for value in inputs))
         varies = varies or (self._tracks_numbers and has_live_numbers(effect.signature.arguments))
@@ -317,8 +318,16 @@ class Recorder:
             if result.block not in storages:
                 storages[result.block] = Storage(effect.sizes[result.block], "activation")
             storage = storages[result.block]
-            value = Value(result.spec, result.requires_grad, storage, result.offset, device or self.home, varies, None)
-            value.family, value.producer = object(), step
+            value = Value(
+                spec=result.spec,
+                requires_grad=result.requires_grad,
+                storage=storage,
+                offset=result.offset,
+                device=device or self.home,
+                varies=varies,
+                family=object(),
+                producer=step,
+            )
             if result.known is not None:
                 value.known, value.varies = result.known, False
                 if self.backend.kind == "cuda" and result.known.is_cpu:  # a packed sequence's batch sizes
@@ -349,10 +358,9 @@ class Recorder:
     @staticmethod
     def _changes(effect: Effect, result: Result) -> bool:
         """Whether the call changes the input that it returns, unlike `x.contiguous()` with nothing to do."""
-        return (
-            result.block in effect.writes
-            or (result.spec, result.requires_grad) != effect.signature.inputs[result.block]
-        )
+        if result.block in effect.writes:
+            return True
+        return (result.spec, result.requires_grad) != effect.signature.inputs[result.block]
 
     def _rebind(self, tensor: torch.Tensor, old: Value, new: Value) -> torch.Tensor:
         if type(tensor) is Handle:

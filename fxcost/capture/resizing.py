@@ -36,10 +36,13 @@ def batch_sizes(whole: Tape, part: Tape, parts: int) -> BatchSizes | None:
         return None
     pairs = [(ours.effect, theirs.effect) for ours, theirs in zip(whole.steps, part.steps, strict=True)]
     try:
-        marks = {pair: _marks(pair[0].signature.arguments, pair[1].signature.arguments, parts) for pair in set(pairs)}
+        marks = {
+            (ours, theirs): _marks(ours.signature.arguments, theirs.signature.arguments, parts)
+            for ours, theirs in set(pairs)
+        }
     except _Mismatch:
         return None
-    return BatchSizes([(pair[0].signature.func, marks[pair]) for pair in pairs], parts)
+    return BatchSizes([(ours.signature.func, marks[ours, theirs]) for ours, theirs in pairs], parts)
 
 
 def resized(whole: Tape, sizes: BatchSizes, given: Sequence[Any]) -> Tape | None:

@@ -26,7 +26,9 @@ class Snapshot:
         self._empty: list[Any] = []
         self._filled: list[tuple[Any, Any]] = []
         self._seen: set[int] = set()
-        self._random = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+        self._python_random = random.getstate()
+        self._numpy_random: Any = numpy.random.get_state()
+        self._torch_random = torch.get_rng_state()
 
     def add(self, item: Any, depth: int = _DEPTH) -> None:
         if isinstance(item, dict | list | set | collections.deque):
@@ -54,13 +56,14 @@ class Snapshot:
 
     def drew_from_python(self) -> bool:
         """Whether Python's or NumPy's generator moved. A graph keeps what they gave as a constant."""
-        before: Any = self._random[1]
         now: Any = numpy.random.get_state()
-        return random.getstate() != self._random[0] or now[2] != before[2] or not numpy.array_equal(now[1], before[1])
+        (_, keys, position, *_), (_, old_keys, old_position, *_) = now, self._numpy_random
+        numpy_moved = position != old_position or not numpy.array_equal(keys, old_keys)
+        return numpy_moved or random.getstate() != self._python_random
 
     def torch_was_seeded(self) -> bool:
         """A trace draws nothing, so a change comes from the model's own code."""
-        return not torch.equal(torch.get_rng_state(), self._random[2])
+        return not torch.equal(torch.get_rng_state(), self._torch_random)
 
     def flipped_flag(self) -> str | None:
         """The name of a boolean attribute that forward changed, as in `self.initialised = True`."""
@@ -104,10 +107,10 @@ class Snapshot:
             container.clear()
             (container.extend if isinstance(container, list | collections.deque) else container.update)(copy)
         if self.drew_from_python():
-            random.setstate(self._random[0])
-            numpy.random.set_state(self._random[1])
+            random.setstate(self._python_random)
+            numpy.random.set_state(self._numpy_random)
         if self.torch_was_seeded():
-            torch.set_rng_state(self._random[2])
+            torch.set_rng_state(self._torch_random)
 
 
 def is_number(item: object) -> bool:

@@ -21,7 +21,10 @@ class Verdict(enum.Enum):
 
 
 class Watch:
-    """Of the traces made under `tracing`. The numbers at `moving` have changed before, and are read as graphs run."""
+    """Tells whether the traces that were made under `tracing` still hold, from the state that `roots` can reach.
+
+    The numbers at `moving` have changed before. A graph reads those as it runs, so they may change again.
+    """
 
     def __init__(self, roots: Sequence[object], moving: Collection[SlotIdentity], names: Collection[str]) -> None:
         self._roots, self._reach = roots, Reach(roots, names)

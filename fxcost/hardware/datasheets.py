@@ -33,7 +33,9 @@ _H100_PEAKS = _peaks(67, 67, 494.5, 989.5, 1979, 1979)
 _H100 = Datasheet("h100", (9, 0), 132, 81008, 3350, _H100_PEAKS, 450, "h100", cards=8, network=400)
 _H100_NVL = Datasheet("h100", (9, 0), 132, 95330, 3900, _peaks(60, 60, 417.5, 835.5, 1671, 1671), 64, network=200)
 _B200_PEAKS = _peaks(40, 80, 1125, 2250, 4500, 4500)
-_B200 = Datasheet("b200", (10, 0), 148, 182632, 7700, _B200_PEAKS, 900, "b200", 8, 400, throttles_like="h100")
+_B200 = Datasheet(
+    "b200", (10, 0), 148, 182632, 7700, _B200_PEAKS, 900, "b200", cards=8, network=400, throttles_like="h100"
+)
 _B300_PEAKS = _peaks(1.2, 75, 1125, 2250, 4500, 153)
 _MI300X_PEAKS = _peaks(163.4, 163.4, 653.7, 1307.4, 2614.9, 2614.9)
 
@@ -66,7 +68,18 @@ DATASHEETS = {
         "rtx4090", (12, 0), 170, 32110, 1792, _peaks(0, 104.8, 104.8, 209.5, 419, 838), 64, network=10
     ),
     "mi300x": Datasheet(
-        "mi300x", (9, 4), 304, 196592, 5300, _MI300X_PEAKS, 64, "mi300x", 8, 400, "h100", (("direct_links", 1),)
+        chip="mi300x",
+        capability=(9, 4),
+        units=304,
+        memory=196592,
+        bandwidth=5300,
+        peaks=_MI300X_PEAKS,
+        link=64,
+        fabric="mi300x",
+        cards=8,
+        network=400,
+        throttles_like="h100",
+        factors=(("direct_links", 1),),
     ),
 }
 ALIASES = {

@@ -49,7 +49,7 @@ def describe_cpu() -> Device:
         network_bandwidth=1e9,
         network_latency=200e-6,
         basis="assumed",
-        hardware=f"{_processor()}, {threads} thread{'s' * (threads > 1)}",
+        hardware=f"{_processor()}, {threads} {'threads' if threads > 1 else 'thread'}",
     )
 
 

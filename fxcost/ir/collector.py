@@ -12,7 +12,11 @@ _was_enabled = False
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """Its sweeps over a growing tape make time grow faster than the model, and free tensors at arbitrary steps."""
+    """Turn the collector off meanwhile. Pauses may nest, and may overlap between threads.
+
+    Each collection walks the whole tape so far, which makes a large model's analysis slow. It would also free tensors
+    at arbitrary steps.
+    """
     global _waiting, _was_enabled
     with _lock:
         if not _waiting:

@@ -25,6 +25,13 @@ FREED = -1
 FOREIGN = -1  # the block of a tensor that the code brought along
 
 
+class LastSave(NamedTuple):
+    """How many calls and events of an effect come before autograd saves its last tensor. -1 if it saves none."""
+
+    calls: int = -1
+    events: int = -1
+
+
 class Output(NamedTuple):
     spec: TensorSpec
     nbytes: int  # of a new storage
@@ -77,7 +84,7 @@ class Effect:
     events: tuple[Event, ...]
     sizes: tuple[int, ...]  # of each block
     saved: tuple[int, ...]  # the blocks that autograd holds
-    last_save: tuple[int, int]  # how many calls and events come before the last tensor is saved
+    last_save: LastSave
     writes: tuple[int, ...]  # the inputs that it writes to
     casts: tuple[tuple[int, int], ...]  # each block that holds a cast of an input, and that input
     random: bool
@@ -88,6 +95,11 @@ class Effect:
 
     def __post_init__(self) -> None:
         self.op = op_label(self.signature.func)
+
+    @property
+    def saves(self) -> bool:
+        """Whether autograd saves any tensor for its backward."""
+        return self.last_save.calls >= 0
 
 
 def op_label(func: Any) -> str:

@@ -150,9 +150,12 @@ def checkpointed(
     before = {at: args[at].clone() for at in copied}
 
     def run(*saved: Any) -> Any:
-        given = [
-            own.get(at, arg) if at not in before or at in own else before[at].clone() for at, arg in enumerate(saved)
-        ]
+        given = []
+        for at, arg in enumerate(saved):
+            if at in own:
+                given.append(own[at])
+            else:
+                given.append(before[at].clone() if at in before else arg)
         for at in before:
             own.pop(at, None)
         return body(*given)

@@ -181,7 +181,7 @@ class GraphBuilder:
         if type(effect.template) is trees.Slot:
             self.nodes[step.outputs[0]] = node
         elif effect.returned:
-            flat = all(type(part) is trees.Slot for part in effect.template) if _is_sequence(effect.template) else False
+            flat = _is_sequence(effect.template) and all(type(part) is trees.Slot for part in effect.template)
             tensors = node if flat else self._call(graph_ops.tensors_of, (node,))
             self._multiple[tensors.name] = step.outputs[: effect.returned]
             for index, value in enumerate(step.outputs[: effect.returned]):
@@ -213,9 +213,8 @@ class GraphBuilder:
         self._meta = provenance_of(common_scope(steps), steps[0].source)
         # A reentrant checkpoint none of whose inputs needs a gradient would drop those of its parameters.
         reentrant = region.reentrant and any(value.requires_grad for value in inputs)
-        node = self._call(
-            graph_ops.checkpointed, (self.graph.create_node("get_attr", name), reentrant, *options, *nodes)
-        )
+        body_node = self.graph.create_node("get_attr", name)
+        node = self._call(graph_ops.checkpointed, (body_node, reentrant, *options, *nodes))
         self._multiple[node.name] = tuple(outputs)
         self.names |= {step: f"{node.name}.{inner}" for step, inner in body.names.items()}
         for index, value in enumerate(outputs):

@@ -53,13 +53,17 @@ class _Run(NamedTuple):
 
 
 def _runs(forms: Sequence[Hashable]) -> list[_Run]:
-    """Two periods of each run stay, so that the second follows its like, as the copies do."""
+    """The runs of blocks that repeat with some period.
+
+    Two periods of each stay on the tape. The second stands for those left out, since like them it follows an equal one.
+    """
     runs = []
     for period in range(1, LONGEST_PERIOD + 1):
         for equal, group in itertools.groupby(range(len(forms) - period), lambda at: forms[at] == forms[at + period]):  # noqa: B023
             if equal:
                 members = list(group)
-                runs.append(_Run((len(members) // period - 1) * period, members[0] + period, period))
+                left_out = (len(members) // period - 1) * period
+                runs.append(_Run(left_out=left_out, first=members[0] + period, period=period))
     return runs
 
 

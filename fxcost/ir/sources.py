@@ -20,12 +20,15 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
 
 
+_MACHINERY, _LAYER, _USERS = 0, 1, 2  # whose code a file holds, in rising order of interest
+
+
 @functools.lru_cache(maxsize=4096)
 def _rank(file: str) -> int:
-    """2 for the user's code, 1 for torch's layers, 0 for machinery."""
     if file.startswith(_LAYERS):
-        return 0 if file.endswith("module.py") else 1
-    return 0 if file.startswith((_TORCH, _OURS, "<eval_with_key>")) or file.endswith("contextlib.py") else 2
+        return _MACHINERY if file.endswith("module.py") else _LAYER
+    is_machinery = file.startswith((_TORCH, _OURS, "<eval_with_key>")) or file.endswith("contextlib.py")
+    return _MACHINERY if is_machinery else _USERS
 
 
 def nearest(frames: Iterable[tuple[CodeType, int]]) -> Source:
@@ -33,21 +36,21 @@ def nearest(frames: Iterable[tuple[CodeType, int]]) -> Source:
     best = NOWHERE
     for code, line in frames:
         rank = _rank(code.co_filename)
-        if rank == 2:
+        if rank == _USERS:
             return Source(code.co_filename, line, code.co_name)
-        if rank == 1 and best is NOWHERE:
+        if rank == _LAYER and best is NOWHERE:
             best = Source(code.co_filename, line, code.co_name)
     return best
 
 
 def nearest_caller(outermost: FrameType | None) -> Source:
-    """`nearest` of the running frames. Only theirs that count are asked for a line, which is slow."""
+    """`nearest` of the running frames. Getting a frame's line is slow, so that is done only for candidates."""
     best, frame = NOWHERE, sys._getframe(1).f_back
     while frame is not None and frame is not outermost:
         if rank := _rank(frame.f_code.co_filename):
-            if rank == 2 or best is NOWHERE:
+            if rank == _USERS or best is NOWHERE:
                 best = Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
-            if rank == 2:
+            if rank == _USERS:
                 break
         frame = frame.f_back
     return best

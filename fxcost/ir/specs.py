@@ -53,6 +53,14 @@ class TensorSpec(NamedTuple):
             expected *= size
         return True
 
+    def densified(self) -> "TensorSpec":
+        """Itself if it is dense, and otherwise the layout of a contiguous copy."""
+        return self if self.dense else TensorSpec.contiguous(self.shape, self.dtype)
+
+    def empty(self, device: torch.device | str) -> torch.Tensor:
+        """A new tensor with this layout."""
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=device)
+
     def __str__(self) -> str:
         name = str(self.dtype).removeprefix("torch.")
         return f"{_SHORT_DTYPES.get(name, name)}[{','.join(map(str, self.shape))}]"

@@ -123,6 +123,11 @@ class Step:
         return self.func in graph_ops.GUARDS
 
     @property
+    def has_own_backward(self) -> bool:
+        """Whether it calls a custom `autograd.Function`, or a module that is kept as one node."""
+        return hasattr(self.func, "owner")
+
+    @property
     def is_stage_local(self) -> bool:
         return isinstance(self.func, graph_ops.Apply) and issubclass(self.func.owner, graph_ops.StageLocal)
 

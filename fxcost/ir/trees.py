@@ -133,13 +133,8 @@ def _carries_data(item: Any, depth: int = 3) -> bool:
         return False
     if isinstance(item, torch.Tensor | Slot) or not depth:
         return isinstance(item, torch.Tensor | Slot)
-    parts = (
-        item.values()
-        if isinstance(item, dict)
-        else item
-        if isinstance(item, list | tuple)
-        else _attributes(item).values()
-    )
+    holder = item if isinstance(item, dict | list | tuple) else _attributes(item)
+    parts = holder.values() if isinstance(holder, dict) else holder
     return any(_carries_data(part, depth - 1) for part in parts)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fxcost.costs.counts.counting import Calls
+from fxcost.costs.counts.counting import Calls, Counted
 from fxcost.costs.time.contractions import matmul_precision
 from fxcost.costs.time.op_time import op_time
 from fxcost.hardware.device import Device
@@ -60,21 +60,28 @@ def groups_of(tape: Tape, forward: Sequence[Calls], backward: Sequence[Calls], d
     groups = []
     for sites in equal_sites(find_chains(tape, lambda step: not contracts(step)) + alone):
         site = sites[0]
-        both = [[each for step in site.steps for each in calls[step.index]] for calls in (forward, backward)]
-        estimate = sum(op_time(*each, device).seconds for calls in both for each in calls)
+        forward_calls = [each for step in site.steps for each in forward[step.index]]
+        backward_calls = [each for step in site.steps for each in backward[step.index]]
+        estimate = sum(op_time(*each, device).seconds for each in forward_calls + backward_calls)
         moved = sum(value.spec.nbytes for value in site.inputs + site.outputs)
         gradients = sum(value.spec.nbytes for value in site.inputs if value.requires_grad)
-        peak = device.peak_flops(
-            matmul_precision(site.outputs[0].spec.dtype, device) if contracts(site.steps[0]) else "fp32"
+        is_contraction = contracts(site.steps[0])
+        precision = matmul_precision(site.outputs[0].spec.dtype, device) if is_contraction else "fp32"
+        group = Group(
+            label=_label(site),
+            sites=sites,
+            seconds=estimate * len(sites),
+            forward=_effort(forward_calls, moved, precision, device),
+            backward=_effort(backward_calls, moved + gradients if backward_calls else 0, precision, device),
+            contracts=is_contraction,
         )
-        efforts = []
-        for calls, nbytes in zip(both, (moved, (moved + gradients) * bool(both[1])), strict=True):
-            flops = sum(work.flops for _, work in calls if work)
-            efforts.append(Effort(flops, nbytes, max(flops / peak, nbytes / device.bandwidth)))
-        groups.append(
-            Group(_label(site), sites, estimate * len(sites), efforts[0], efforts[1], contracts(site.steps[0]))
-        )
+        groups.append(group)
     return sorted(groups, key=lambda group: -group.seconds)
+
+
+def _effort(calls: Sequence[Counted], nbytes: int, precision: object, device: Device) -> Effort:
+    flops = sum(work.flops for _, work in calls if work)
+    return Effort(flops, nbytes, roofline=max(flops / device.peak_flops(precision), nbytes / device.bandwidth))
 
 
 def hottest(groups: Sequence[Group], share: float) -> list[Group]:
@@ -113,7 +120,7 @@ def data_for(site: Site, device: torch.device, *, positive: bool) -> list[Tensor
 
 
 def _timeable(step: Step) -> bool:
-    own_kernels = all(call.op.namespace == "aten" for call in step.effect.calls) and not hasattr(step.func, "owner")
+    own_kernels = all(call.op.namespace == "aten" for call in step.effect.calls) and not step.has_own_backward
     return own_kernels and bool(step.outputs) and all(value.spec.dtype.is_floating_point for value in step.inputs)
 
 
@@ -121,7 +128,8 @@ def _label(site: Site) -> str:
     names = [step.op for step in site.steps if not all(call.op.is_view for call in step.effect.calls)]
     shapes = [value.spec for value in site.inputs]
     shown = shapes[:2] if len(site.steps) == 1 else [max(shapes, key=lambda spec: spec.numel)]
-    return " ".join([", ".join(names[:6]) + ", …" * (len(names) > 6), *map(str, shown)])
+    listed = names if len(names) <= 6 else [*names[:6], "…"]
+    return " ".join([", ".join(listed), *map(str, shown)])
 
 
 def _triton_steps(site: Site) -> list[Step]:

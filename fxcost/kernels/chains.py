@@ -90,17 +90,14 @@ def _blocks(tape: Tape) -> Callable[[str], str]:
 def _fusible(step: Step) -> bool:
     """It can run later than it does, and again in backward, with the same result."""
     effect, values = step.effect, step.inputs + step.outputs
-    plain = any(value.varies for value in step.outputs) and not (
-        effect.random
-        or effect.answers
-        or effect.stand_in
-        or hasattr(step.func, "owner")
-        or has_live_numbers(effect.signature.arguments)
-        or any(value.dynamic or value.spec.dtype.is_complex for value in values)
-    )
+    if effect.random or effect.answers or effect.stand_in or step.has_own_backward:
+        return False
+    if has_live_numbers(effect.signature.arguments) or not any(value.varies for value in step.outputs):
+        return False
+    plain = not any(value.dynamic or value.spec.dtype.is_complex for value in values)
     at_home = len({value.device for value in values}) == 1
     settled = all(map(is_settled, step.inputs))
-    return bool(plain and settled and at_home) and all(call.op.namespace == "aten" for call in effect.calls)
+    return plain and settled and at_home and all(call.op.namespace == "aten" for call in effect.calls)
 
 
 def _site(chain: Sequence[Step], readers: Mapping[Value, list[Step | None]]) -> Site:

@@ -31,7 +31,7 @@ class Compiled:
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         key = (tensors[0].device, *((x.shape, x.stride(), x.dtype) for x in tensors))
         if key not in self._kernels:
-            examples = [empty(TensorSpec.of(tensor), tensor.device) for tensor in tensors]
+            examples = [TensorSpec.of(tensor).empty(tensor.device) for tensor in tensors]
             pool = _compiling_thread(os.getpid())
             graph = pool.submit(self._traced, examples).result()
             try:
@@ -62,14 +62,10 @@ def _compiling_thread(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, "fxcost-compile")
 
 
-def empty(spec: TensorSpec, device: torch.device) -> Tensor:
-    return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=device)
-
-
 def laid_out(tensor: Tensor, spec: TensorSpec) -> Tensor:
     if (tensor.stride(), tensor.dtype) == (spec.stride, spec.dtype):
         return tensor
-    return empty(spec, tensor.device).copy_(tensor)
+    return spec.empty(tensor.device).copy_(tensor)
 
 
 def _compiled(graph: torch.fx.GraphModule, examples: list[Tensor]) -> Function:

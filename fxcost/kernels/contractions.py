@@ -47,8 +47,7 @@ def find_contractions(tape: Tape) -> dict[Step, list[Step]]:
 def _kernel(step: Step) -> OpCall | None:
     """The one op that a plain step runs. Only the casts of autocast may come with it."""
     calls = [call for call in step.effect.calls if call.op is not aten._to_copy.default or not step.mode.autocast]
-    own_backward = hasattr(step.func, "owner")
-    return calls[0] if len(calls) == len(step.outputs) == 1 and not step.writes and not own_backward else None
+    return calls[0] if len(calls) == len(step.outputs) == 1 and not (step.writes or step.has_own_backward) else None
 
 
 def _summed_axes(call: OpCall) -> set[int] | None:
@@ -100,9 +99,9 @@ def _matmul(step: Step, summed: set[int], result: TensorSpec, kind: str) -> Draf
     layout = sorted((axis for axis in axes if axis not in summed), key=lambda axis: -stride_of[axis])
     if next(axis for axis in layout if axis in of_a ^ of_b) in of_b:
         a, b, of_a, of_b = b, a, of_b, of_a
-    batch, rows, columns = (
-        [axis for axis in layout if axis in part] for part in (of_a & of_b, of_a - of_b, of_b - of_a)
-    )
+    batch = [axis for axis in layout if axis in of_a & of_b]
+    rows = [axis for axis in layout if axis in of_a - of_b]
+    columns = [axis for axis in layout if axis in of_b - of_a]
     draft = Draft(step, autocast=False)
 
     def arranged(x: Value, order: list[int], groups: Sequence[list[int]]) -> Value:

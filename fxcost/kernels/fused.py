@@ -17,7 +17,7 @@ from fxcost.costs.counts.registry import rule
 from fxcost.costs.counts.work import Work
 from fxcost.errors import GuardError, UsageError
 from fxcost.ir.specs import OpCall, TensorSpec
-from fxcost.kernels.compiling import Compiled, Function, empty, laid_out
+from fxcost.kernels.compiling import Compiled, Function, laid_out
 
 _AGAIN = "Run FuseKernels or SelectKernels again"
 
@@ -42,8 +42,7 @@ class Chain:
     @property
     def gradients(self) -> list[TensorSpec]:
         """Those that backward forms. Each is laid out as its input, where that is dense."""
-        specs = (self.inputs[at] for at in self.wanted)
-        return [spec if spec.dense else TensorSpec.contiguous(spec.shape, spec.dtype) for spec in specs]
+        return [self.inputs[at].densified() for at in self.wanted]
 
     def check(self, tensors: Sequence[Tensor]) -> None:
         for tensor, spec in zip(tensors, self.inputs, strict=True):
@@ -68,8 +67,7 @@ class Chain:
 
 def _unread(spec: TensorSpec, device: torch.device) -> Tensor:
     """For an input on whose values no gradient depends. It is dead code, and never allocated."""
-    layout = spec if spec.dense else TensorSpec.contiguous(spec.shape, spec.dtype)
-    return empty(layout, device).fill_(math.nan if spec.dtype.is_floating_point else 0)
+    return spec.densified().empty(device).fill_(math.nan if spec.dtype.is_floating_point else 0)
 
 
 class _Known(torch.autograd.Function):
@@ -103,11 +101,11 @@ def chain_of(key: str) -> Chain:
 
 def _forward_shapes(key: str, inputs: list[Tensor]) -> list[Tensor]:
     chain_of(key).check(inputs)
-    return [empty(spec, inputs[0].device) for spec in chain_of(key).outputs]
+    return [spec.empty(inputs[0].device) for spec in chain_of(key).outputs]
 
 
 def _backward_shapes(key: str, saved: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
-    return [empty(spec, grads[0].device) for spec in chain_of(key).gradients]
+    return [spec.empty(grads[0].device) for spec in chain_of(key).gradients]
 
 
 # `torch.library.custom_op` would add a tenth of a millisecond to each call.

@@ -59,10 +59,8 @@ def find_heads(tape: Tape) -> list[Head]:
         for value in tape.outputs:
             if value is not tape.loss:
                 readers[value].remove(None)
-    found = (
-        _head(step, readers) for step in tape.steps if step.func in (functional.cross_entropy, functional.nll_loss)
-    )
-    return [head for head in found if head]
+    losses = (step for step in tape.steps if step.func in (functional.cross_entropy, functional.nll_loss))
+    return [head for step in losses if (head := _head(step, readers))]
 
 
 def _head(last: Step, readers: Readers) -> Head | None:
@@ -75,7 +73,7 @@ def _head(last: Step, readers: Readers) -> Head | None:
     while (step := value.producer) and readers[value] == steps[:1] and len(step.outputs) == 1:
         steps.insert(0, step)
         if linear := _linear(step):
-            return _checked(Head(tuple(steps), linear, (), (), loss))
+            return _checked(Head(tuple(steps), linear, transforms=(), selections=(), loss=loss))
         if not step.inputs:
             break
         value = step.inputs[0]
@@ -139,14 +137,10 @@ def _checked(head: Head) -> Head | None:
 
 
 def _is_plain(step: Step, first: Step) -> bool:
-    values, effect = step.inputs + step.outputs, step.effect
-    fixed = not any(
-        value.dynamic or not value.spec.numel or value.device != first.outputs[0].device for value in values
-    )
-    pure = not (effect.random or has_live_numbers(effect.signature.arguments) or hasattr(step.func, "owner"))
-    same_gradient = (
-        step.mode.grad == first.mode.grad and step.outputs[0].requires_grad == first.outputs[0].requires_grad
-    )
+    values, effect, logits = step.inputs + step.outputs, step.effect, first.outputs[0]
+    fixed = not any(value.dynamic or not value.spec.numel or value.device != logits.device for value in values)
+    pure = not (effect.random or has_live_numbers(effect.signature.arguments) or step.has_own_backward)
+    same_gradient = step.mode.grad == first.mode.grad and step.outputs[0].requires_grad == logits.requires_grad
     return fixed and pure and same_gradient and not step.regions and not effect.stand_in
 
 

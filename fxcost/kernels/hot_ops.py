@@ -50,11 +50,13 @@ def call_jobs(calls: Mapping[Counted, int], device: Device) -> list[Job]:
         time = op_time(call, work, device)
         if (estimate := time.seconds) and not time.communication:  # a collective cannot run on one rank alone
             signature = signature_of(call, device)
-            count += jobs[signature].calls if signature in jobs else 0
+            if signature in jobs:
+                count += jobs[signature].calls
             label = " ".join([call.op.overloadpacket.__name__.strip("_"), *map(str, call.inputs[:3])])
             nbytes = sum(spec.span for spec in call.inputs + call.results)
             interpreted = call.op.namespace != "aten" and interpreting()
-            jobs[signature] = Job(signature, label, count, estimate, nbytes, None if interpreted else _timer(call))
+            run = None if interpreted else _timer(call)
+            jobs[signature] = Job(signature, label, calls=count, estimate=estimate, nbytes=nbytes, run=run)
     return list(jobs.values())
 
 
@@ -69,12 +71,8 @@ def optimizer_jobs(optimizer: Optimizer | None, params: Sequence[TensorSpec], de
     if optimizer is None or not params or optimizer.master_weights or is_8bit(optimizer):  # torch.optim has neither
         return []
     most = _OPTIMIZER_BYTES[device.kind]
-    sample = [
-        spec
-        if spec.nbytes <= most and spec.dense
-        else TensorSpec((min(spec.nbytes, most) // spec.dtype.itemsize,), (1,), spec.dtype)
-        for spec in params[:: math.ceil(sum(spec.nbytes for spec in params) / most) or 1]
-    ]
+    every = math.ceil(sum(spec.nbytes for spec in params) / most) or 1
+    sample = [_at_most(most, spec) for spec in params[::every]]
     whole, part = (optimizer_cost(optimizer, specs, device.kind) for specs in (params, sample))
     estimate = optimizer_time(whole.traffic, whole.kernels, device)
     scale = estimate / optimizer_time(part.traffic, part.kernels, device)
@@ -83,7 +81,15 @@ def optimizer_jobs(optimizer: Optimizer | None, params: Sequence[TensorSpec], de
         return scale * stopwatch.time_optimizer(optimizer, sample, _SECONDS_EACH).median
 
     nbytes = 2 * sum(spec.nbytes for spec in sample) + sum(part.state)
-    return [Job(optimizer_signature(optimizer, whole), f"{optimizer} step", 1, estimate, nbytes, run, 1 / scale)]
+    signature, label = optimizer_signature(optimizer, whole), f"{optimizer} step"
+    return [Job(signature, label, calls=1, estimate=estimate, nbytes=nbytes, run=run, sampled=1 / scale)]
+
+
+def _at_most(nbytes: int, spec: TensorSpec) -> TensorSpec:
+    """A dense tensor to time in the place of `spec`, of no more than `nbytes`."""
+    if spec.nbytes <= nbytes and spec.dense:
+        return spec
+    return TensorSpec.contiguous((min(spec.nbytes, nbytes) // spec.dtype.itemsize,), spec.dtype)
 
 
 def measure(

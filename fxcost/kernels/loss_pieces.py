@@ -54,9 +54,10 @@ class CastWeight(StageLocal):
 
 
 class WeightGradient(StageLocal):
-    """Gives the sum, a flag for each piece that has added to it, and a tally.
+    """Gives the sum of the weight's gradients, a flag for each piece that has added to it, and a tally.
 
-    Each piece's gradient for the tally is (the loss's gradient, 1), so their sum tells the factor for any number.
+    In backward the sum must be multiplied by the loss's own gradient, which only the pieces see. Each hands the tally
+    the pair (that gradient, 1). Autograd adds the pairs up, and their quotient is the factor, for any number of pieces.
     """
 
     @staticmethod
@@ -118,21 +119,8 @@ class LossPiece(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, bias = (None if slope is None else slope * grad for slope in ctx.saved_tensors)
         tally = functional.pad(grad.reshape(1), (0, 1), value=1.0) if ctx.tallies else None
-        return (
-            None,
-            None,
-            None,
-            grad if ctx.continues else None,
-            hidden,
-            None,
-            None,
-            None,
-            bias,
-            None,
-            None,
-            None,
-            tally,
-        )
+        before = grad if ctx.continues else None
+        return None, None, None, before, hidden, None, None, None, bias, None, None, None, tally
 
 
 def _check_summed(needs_gradient: bool, summed: bool) -> None:

@@ -108,7 +108,8 @@ def _filled(call: OpCall, name: str, item: Any, device: torch.device, axis: int 
         return random_tensor(item, device)
     if name == "offs":  # where each group of a grouped matmul ends
         left, right = call.args[:2]
-        total = right.shape[-1] if len(left.shape) == 3 else left.shape[len(right.shape) == 2]
+        grouped_axis = 1 if len(right.shape) == 2 else 0  # of a matrix on the left
+        total = right.shape[-1] if len(left.shape) == 3 else left.shape[grouped_axis]
         return torch.arange(1, item.numel + 1, device=device).mul(total).div(item.numel).to(item.dtype)
     if item.dtype == torch.bool or item.dtype.is_complex:
         return random_tensor(item, device)
@@ -146,10 +147,8 @@ def _forward_state(call: OpCall, arguments: dict[str, Any]) -> dict[str, Any]:
     results = forward(known[first], **{key: known[key] for key in rest if key in known})
     if "max_pool" in name:
         return {"indices": results[1]}
-    state = dict(zip(result_names(forward), results, strict=True))
-    return {
-        _STATE_NAMES.get(key, key): value for key, value in state.items() if _STATE_NAMES.get(key, key) in arguments
-    }
+    keys = (_STATE_NAMES.get(key, key) for key in result_names(forward))
+    return {key: value for key, value in zip(keys, results, strict=True) if key in arguments}
 
 
 def _recurrent_backward(call: OpCall, given: dict[str, Any]) -> Callable[[], Any]:

@@ -73,7 +73,8 @@ def stored_winner(tape: Tape, group: Group, kind: str, stored: Mapping[str, floa
 
 
 def _signature(key: str, candidate: Candidate) -> str:
-    return f"race({key}, {candidate.name}{', tf32' * _on_tf32()})"
+    precision = ", tf32" if _on_tf32() else ""
+    return f"race({key}, {candidate.name}{precision})"
 
 
 def _on_tf32() -> bool:

@@ -21,7 +21,8 @@ def workload(name: str, model: Any, request: Request) -> Workload:
     """With the model's main input, an image or a clip for each tower, and labels where it is a language model."""
     batches = _Batches(model, request)
     context = batches.context
-    batch, seq = request.batch or 1, request.seq or ((context or 512) if (context or 0) <= _LONGEST_DEFAULT else 4096)
+    usual_seq = 4096 if context and context > _LONGEST_DEFAULT else context or 512
+    batch, seq = request.batch or 1, request.seq or usual_seq
     if not batches.uses_tokens:
         return Workload(name, model, (), batches.make(batch, seq))
     if batches.longest and seq > batches.longest:
@@ -33,9 +34,8 @@ def workload(name: str, model: Any, request: Request) -> Workload:
         message = f"A sample has {shortest:,} tokens, not {seq:,}, so as to hold those of its image or clip."
         warnings.warn(message, FxcostWarning, stacklevel=2)
         seq = shortest
-    examples = TokenExamples(
-        functools.partial(batches.make, media=media), batch, seq, shortest, batches.longest, context
-    )
+    make = functools.partial(batches.make, media=media)
+    examples = TokenExamples(make, batch=batch, seq=seq, shortest=shortest, longest=batches.longest, context=context)
     return Workload(name, model, (), examples.make(batch, seq), examples)
 
 

@@ -61,9 +61,8 @@ def _vision_model(name: str, request: Request) -> tuple[Any, tuple[Any, ...], di
     torchvision, timm = installed("torchvision"), None
     if torchvision and name in torchvision.models.list_models():
         builder = torchvision.models.get_model_builder(name)
-        options: dict[str, Any] = (
-            {"weights_backbone": None} if "weights_backbone" in inspect.signature(builder).parameters else {}
-        )
+        has_backbone = "weights_backbone" in inspect.signature(builder).parameters
+        options = {"weights_backbone": None} if has_backbone else {}
         with request.building():
             model = builder(**options)
         preset = torchvision.models.get_model_weights(name).DEFAULT.transforms
@@ -105,7 +104,8 @@ def _from_factory(name: str, request: Request) -> Workload:
         return Workload(name, model, (request.samples(request.shape, dtype),), {})
     if not example:
         raise UsageError(f"{name} gives no example input. Pass --input, or return (model, args) from it.")
-    args, kwargs = (example[0] if type(example[0]) is tuple else (example[0],)), dict(example[1] if example[1:] else {})
+    args = example[0] if type(example[0]) is tuple else (example[0],)
+    kwargs = dict(example[1]) if len(example) == 2 else {}
     template, tensors, _ = trees.flatten((args, kwargs))
     given = next((len(tensor) for tensor in tensors if tensor.dim()), 0)
 

@@ -27,7 +27,7 @@ class Attention(NamedTuple):
 
 def attention_kernel(call: Attention, capability: Capability) -> str:
     """One of "cudnn", "flash", "efficient" and "math"."""
-    flags, (q, k, v) = torch.backends.cuda, call[:3]
+    flags, (q, k, v) = torch.backends.cuda, (call.query, call.key, call.value)
     if not all(t.dim() == 4 and t.stride(-1) == 1 and t.shape[0] == q.shape[0] and t.numel() for t in (q, k, v)):
         return "math"
     if q.shape[1] % k.shape[1] or q.shape[1] % v.shape[1]:
@@ -44,7 +44,7 @@ def attention_kernel(call: Attention, capability: Capability) -> str:
 
 
 def _cudnn_takes(call: Attention, capability: Capability) -> bool:
-    q, k, v, mask = call[:4]
+    q, k, v, mask = call.query, call.key, call.value, call.mask
     widths = (q.shape[-1], v.shape[-1])
     if any(width % 8 for width in widths) or max(q.shape[:2]) > _CUDNN_MOST_ROWS or k.shape[-2] == 1:
         return False
@@ -65,7 +65,7 @@ def _cudnn_takes(call: Attention, capability: Capability) -> bool:
 
 
 def _flash_takes(call: Attention, capability: Capability) -> bool:
-    q, k, v, mask = call[:4]
+    q, k, v, mask = call.query, call.key, call.value, call.mask
     width = q.shape[-1]
     if mask is not None or not width == v.shape[-1] <= 256 or k.shape[1] != v.shape[1]:
         return False
@@ -76,11 +76,13 @@ def _flash_takes(call: Attention, capability: Capability) -> bool:
 
 
 def _efficient_takes(call: Attention, capability: Capability) -> bool:
-    q, k, v, mask = call[:4]
+    q, k, v, mask = call.query, call.key, call.value, call.mask
     if q.dtype not in (torch.float16, torch.float32) and not (q.dtype == torch.bfloat16 and capability >= (8, 0)):
         return False
     if k.shape[1] != v.shape[1] or (q.shape[1] != k.shape[1] and not _SINCE_2_14):
         return False
-    half = q.dtype in _HALF
-    alignment = (8 if half else 4) if capability >= (8, 0) else 8 if half and capability >= (7, 0) else 1
+    if q.dtype in _HALF:
+        alignment = 8 if capability >= (7, 0) else 1
+    else:
+        alignment = 4 if capability >= (8, 0) else 1
     return not (q.shape[-1] % alignment or v.shape[-1] % alignment) and (mask is None or mask.stride(-1) == 1)

@@ -57,7 +57,7 @@ def _run_on_blanks(call: OpCall, device: str) -> Inferred:
 
     def blank(spec: TensorSpec) -> torch.Tensor:
         if device == "meta":
-            inputs.append(torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=device))
+            inputs.append(spec.empty(device))
         elif spec.dtype in _QUANTISED:
             inputs.append(torch.quantize_per_tensor(torch.zeros(spec.shape), 1.0, 0, spec.dtype))
         else:
@@ -100,9 +100,8 @@ def outputs_of(result: Any, inputs: list[torch.Tensor]) -> Any:
             return Output(spec, spec.span)
         alias = keys.index(key)
         same = tensor is inputs[alias]
-        return Output(
-            spec, 0, alias, 0 if same else int(tensor.storage_offset() - inputs[alias].storage_offset()), same
-        )
+        offset = 0 if same else int(tensor.storage_offset() - inputs[alias].storage_offset())
+        return Output(spec, nbytes=0, alias=alias, offset=offset, same=same)
 
     return _convert(result, torch.Tensor, output)
 
@@ -121,7 +120,8 @@ def describe(call: OpCall, result: Any) -> Inferred:
         position = 0
         for key, item in (*enumerate(call.args), *call.kwargs):
             count = len(OpCall(call.op, (item,), (), ()).inputs)
-            writes += range(position, position + count) if key in marked else ()
+            if key in marked:
+                writes += range(position, position + count)
             position += count
     random = torch.Tag.nondeterministic_seeded in call.op.tags and call.arg("dropout_p") != 0
     changes_data = torch.Tag.inplace_view not in call.op.tags

@@ -40,7 +40,8 @@ def _unrolled(summary: Summary, cell: str, sizes: _Sizes, layers: int, direction
     # Beside the projected input: fp32 states that are not themselves saved, and each direction's own output.
     forward = (_GATES[cell] + (2 + 6 * (directions - 1) if wide else directions - 1)) * sizes.hidden
     # Backward holds the gates' gradients twice, apart and stacked, as it lets go of what was kept.
-    backward = max(0, (2 * _GATES[cell] - _KEPT[cell]) * sizes.hidden + (layers > 1) * sizes.output)
+    between_layers = sizes.output if layers > 1 else 0
+    backward = max(0, (2 * _GATES[cell] - _KEPT[cell]) * sizes.hidden + between_layers)
     return summary._replace(workspace=kept * column, scratch=(forward * column, backward * column))
 
 
@@ -50,7 +51,9 @@ def _onednn(summary: Summary, sizes: _Sizes, layers: int, directions: int) -> Su
     def row(width: int, itemsize: int = sizes.itemsize) -> int:
         line = 64 // itemsize
         width = -(-width // line) * line
-        return (width + line * (width % 256 == 0)) * itemsize
+        if width % 256 == 0:
+            width += line
+        return width * itemsize
 
     def workspace(inputs: int) -> int:
         states, widest = 2 * (sizes.rows + sizes.batch), max(inputs, sizes.hidden)
@@ -85,10 +88,11 @@ def _recurrent(cell: str) -> Callable[..., Any]:
         x = x.to(low, copy=swap and not x.transpose(0, 1).is_contiguous())
         states, params = [state.to(low) for state in states], [param.to(low) for param in params]
         hx = states if cell == "lstm" else states[0]
-        args = (*args[:packed], hx, params, *args[packed + 2 :])
+        args = (steps, hx, params, *args[3:]) if packed else (hx, params, *args[2:])
+        directions = 2 if both else 1
 
         rows = x.shape[1::-1] if swap else x.shape[:-1]
-        specs = [(*rows, states[0].shape[-1] * (1 + both)), *(tuple(state.shape) for state in states)]
+        specs = [(*rows, states[0].shape[-1] * directions), *(tuple(state.shape) for state in states)]
         op = getattr(getattr(aten, cell), "data" if packed else "input")
         forward = op_call(op, (x, *args), [TensorSpec.contiguous(shape, dtype) for shape in specs])
         first_rows = (steps[0], steps[-1]) if steps else (states[0].shape[1],) * 2
@@ -98,13 +102,19 @@ def _recurrent(cell: str) -> Callable[..., Any]:
             own.recurrent_backward.default, (cell, x, states, params, biases, layers, both, first_rows, needs)
         )
         sizes = _Sizes(
-            math.prod(rows), states[0].shape[1], x.shape[-1], states[-1].shape[-1], specs[0][-1], low.itemsize
+            rows=math.prod(rows),
+            batch=states[0].shape[1],
+            input=x.shape[-1],
+            hidden=states[-1].shape[-1],
+            output=specs[0][-1],
+            itemsize=low.itemsize,
         )
         if onednn:
-            summary = _onednn(Summary(forward, backward), sizes, layers, 1 + both)
+            summary = _onednn(Summary(forward, backward), sizes, layers, directions)
         else:
-            summary = _unrolled(Summary(forward, backward), cell, sizes, layers, 1 + both, wide=dtype != low)
-        summary = summary._replace(workspace=summary.workspace + twice * x.numel() * low.itemsize)
+            summary = _unrolled(Summary(forward, backward), cell, sizes, layers, directions, wide=dtype != low)
+        if twice:
+            summary = summary._replace(workspace=summary.workspace + x.numel() * low.itemsize)
         output, *last = summarise(sandbox, summary, inputs)
         return (output.transpose(0, 1) if swap else output, *last)
 

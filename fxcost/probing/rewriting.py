@@ -54,7 +54,15 @@ class Draft:
                 self._effects[signature] = evaluate(signature)
         effect = self._effects[signature]
         outputs = tuple(
-            Value(each.spec, each.requires_grad, Storage(each.spec.span, "activation"), 0, inputs[0].device, True, None)
+            Value(
+                spec=each.spec,
+                requires_grad=each.requires_grad,
+                storage=Storage(each.spec.span, "activation"),
+                offset=0,
+                device=inputs[0].device,
+                varies=True,
+                family=None,
+            )
             for each in effect.results
         )
         sets_autocast = like.sets_autocast or self._mode != like.mode

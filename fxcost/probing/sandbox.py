@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxcost.ir.effects import FOREIGN, FREED, Event, Inferred, NeedsValues, Output, Wire, Wiring
+from fxcost.ir.effects import FOREIGN, FREED, Event, Inferred, LastSave, NeedsValues, Output, Wire, Wiring
 from fxcost.ir.quantised import Quantised
 from fxcost.ir.specs import OpCall, TensorSpec
 from fxcost.probing.inference import Packed, describe, infer, outputs_of, with_tensors
@@ -99,7 +99,7 @@ class Sandbox(DispatchMode):
         self.events: list[Event] = []
         self.sizes: list[int] = []
         self.saved: list[int] = []
-        self.last_save = (-1, -1)  # how many calls and events came before it
+        self.last_save = LastSave()
         self.written: set[int] = set()
         self.casts: list[tuple[int, int]] = []  # a block that holds a cast, and the block that it was cast from
         self.random = False
@@ -144,7 +144,7 @@ class Sandbox(DispatchMode):
             return item
         form, spec = self.quantised[item.block.number], item.spec
         packed = TensorSpec.contiguous((form.nbytes * spec.numel // max(form.elements, 1),), torch.uint8)
-        spec = spec if spec.dense else TensorSpec.contiguous(spec.shape, spec.dtype)
+        spec = spec.densified()
         dense = self.new(spec, _thunk_of(item) if self._lazy else None)
         self.log(OpCall(DEQUANTIZE, (packed,), (), (spec,)), [item], [dense])
         return dense
@@ -154,7 +154,7 @@ class Sandbox(DispatchMode):
 
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
         def pack(tensor: torch.Tensor) -> Any:
-            self.last_save = (len(self.calls), len(self.events))
+            self.last_save = LastSave(calls=len(self.calls), events=len(self.events))
             if type(tensor) is not SandboxTensor:
                 return tensor
             return _Pack(_Saved(tensor.spec, tensor.offset, tensor.block), self.saved)
@@ -181,9 +181,8 @@ class Sandbox(DispatchMode):
             data = args[0]
             return self.new(TensorSpec.of(data), lambda: data)
         if op is aten.detach.default and type(source := args[0]) is SandboxTensor:
-            alias = SandboxTensor.make(
-                source.spec, source.block, source.offset, _thunk_of(source) if self._lazy else None
-            )
+            thunk = _thunk_of(source) if self._lazy else None
+            alias = SandboxTensor.make(source.spec, source.block, source.offset, thunk)
             alias.number = self.wire(source).tensor
             return alias
         if self.quantised and op is aten._to_copy.default and self._is_quantised(source := args[0]):

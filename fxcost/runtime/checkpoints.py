@@ -186,7 +186,11 @@ def _optimizer_entries(folder: Path, index: dcp.Metadata, contents: Contents) ->
 
 
 def _same_class(settings: Mapping[str, Any], optimizer: Any, group: Group) -> bool:
-    """Version 0.1.0 did not save the class. Its options tell: a scheduler or the user adds numbers, not switches."""
+    """Whether the saved state is of this kind of optimizer.
+
+    A checkpoint of version 0.1.0 names no class, so its options are compared. It may have numbers that `group` lacks,
+    since a scheduler or the user can add those, but no further switches.
+    """
     if "class" in settings:
         return settings["class"] == type(optimizer).__name__
     saved = settings["group"]
@@ -207,9 +211,12 @@ def _resume(contents: Contents, own: Mapping[str, dict[str, torch.Tensor]]) -> N
         settings = _settings(own[name].pop(_SETTINGS))
         for key, item in settings["group"].items():
             was = group.get(key)
-            group[key] = (
-                tuple(item) if isinstance(was, tuple) else was.new_tensor(item) if torch.is_tensor(was) else item
-            )
+            if isinstance(was, tuple):  # JSON has made lists and plain numbers of tuples and tensors
+                group[key] = tuple(item)
+            elif torch.is_tensor(was):
+                group[key] = was.new_tensor(item)
+            else:
+                group[key] = item
         if own[name] or settings["state"]:
             resumed["state"][number] = own[name] | settings["state"]
     optimizer.load_state_dict(resumed)

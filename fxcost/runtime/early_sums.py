@@ -15,7 +15,7 @@ from fxcost.torch_compat.pipelining import Around, WeightGradients
 
 
 class Gradient(NamedTuple):
-    """That of a parameter which one stage alone reads."""
+    """The gradient of a parameter that one stage alone reads, so that its sum can start before the step ends."""
 
     held: Held
     stage: int
@@ -27,7 +27,7 @@ class Gradient(NamedTuple):
 class EarlySums:
     """Of one step. All replicas start the sums in one order, that of backward, each as soon as its gradient is whole.
 
-    Under a split backward, a stage's start when its last weight gradients are done.
+    Under a split backward, a stage's sums start when its last weight gradients are done.
     """
 
     def __init__(self, gradients: Sequence[Gradient], microbatches: int) -> None:

@@ -11,12 +11,21 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from fxcost.errors import FxcostError
+
+
+class _Setup(NamedTuple):
+    rank: int
+    processes: int
+    backend: str
+    threads: int
+    timeout: float
+    store: str  # the file through which the processes find each other
 
 
 def run_locally(
@@ -35,7 +44,7 @@ def run_locally(
         try:
             for rank in range(processes):
                 reader, writer = context.Pipe(duplex=False)
-                setup = rank, processes, backend, threads, timeout, os.path.join(folder, "store")
+                setup = _Setup(rank, processes, backend, threads, timeout, store=os.path.join(folder, "store"))
                 worker = context.Process(target=_work, args=(writer, setup, function, args), daemon=True)
                 worker.start()
                 workers[reader] = rank, worker
@@ -56,7 +65,7 @@ def run_locally(
     return [results[rank] for rank in range(processes)]
 
 
-def _result(reader: Any, rank: int) -> Any:
+def _result(reader: multiprocessing.connection.Connection, rank: int) -> Any:
     try:
         failure, result = pickle.loads(reader.recv_bytes())
     except EOFError:
@@ -68,16 +77,17 @@ def _result(reader: Any, rank: int) -> Any:
     return result
 
 
-def _work(writer: Any, setup: tuple[Any, ...], function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-    rank, processes, backend, threads, timeout, store = setup
+def _work(
+    writer: multiprocessing.connection.Connection, setup: _Setup, function: Callable[..., Any], args: tuple[Any, ...]
+) -> None:
     try:
         loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), None)
         if loopback:
             os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
-        os.environ["LOCAL_RANK"] = str(rank)
-        torch.set_num_threads(threads)
-        limit = datetime.timedelta(seconds=timeout)
-        dist.init_process_group(backend, f"file://{store}", limit, processes, rank)
+        os.environ["LOCAL_RANK"] = str(setup.rank)
+        torch.set_num_threads(setup.threads)
+        limit = datetime.timedelta(seconds=setup.timeout)
+        dist.init_process_group(setup.backend, f"file://{setup.store}", limit, setup.processes, setup.rank)
         writer.send_bytes(pickle.dumps((None, function(*args))))
     except BaseException as error:
         writer.send_bytes(pickle.dumps((f"{type(error).__name__}: {error}", traceback.format_exc())))

@@ -47,13 +47,15 @@ class Loading:
             ties.setdefault(id(tensor), []).append(name)
         saved = set(map(unwrapped, self._model.state_dict()))
         for names in ties.values():
-            self.sources |= dict.fromkeys(names, source) if (source := self._one_source(names)) else {}
+            if source := self._one_source(names):
+                self.sources |= dict.fromkeys(names, source)
         in_base = {adapters.base_name(name): source for name, source in self.sources.items()}
         for names in (names for names in ties.values() if names[0] not in self.sources):
-            if isinstance(state[names[0]], torch.nn.Parameter) or unwrapped(names[0]) in saved:
-                # An adapter's own copy of a tied head starts as that head does.
-                source = in_base.get(adapters.base_name(names[0])) or self._new(names[0], seed)
-                self.sources |= dict.fromkeys(names, source) if source else {}
+            if not (isinstance(state[names[0]], torch.nn.Parameter) or unwrapped(names[0]) in saved):
+                continue
+            # An adapter's own copy of a tied head starts as that head does.
+            if source := in_base.get(adapters.base_name(names[0])) or self._new(names[0], seed):
+                self.sources |= dict.fromkeys(names, source)
 
     def warnings(self) -> Iterator[str]:
         if names := list(dict.fromkeys(self.new)):
@@ -142,7 +144,10 @@ class Loading:
         return is_in_head and differs_in_rows and shape[:1] == (getattr(inner.config, "num_labels", None),)
 
     def _one_source(self, tied: Sequence[str]) -> Stored | None:
-        """`from_pretrained` would undo a tie whose tensors differ in the files. A plan has been made with it."""
+        """The values of a tied tensor, which must be the same under each of its names in the files.
+
+        Where they differ, `from_pretrained` would undo the tie. We cannot, since the plan was made with it.
+        """
         found = {name: self._checked(name) for name in tied if name in self.sources}
         if not found:
             return None
@@ -236,7 +241,7 @@ def _as_python(name: str) -> str:
 
 
 def _look_alike(one: Stored, other: Stored) -> bool:
-    """By their middle rows, since every process asks."""
+    """Whether their middle rows are equal. Every process checks this, so to read them whole would cost too much."""
     row = Box.around(one.shape)
     if one.shape and one.shape[0] > 1:
         row = Box((one.shape[0] // 2, *row.offsets[1:]), (1, *row.sizes[1:]))

@@ -25,7 +25,10 @@ def repeated(inputs: Inputs, times: int) -> Inputs:
 
 
 class SharedValues:
-    """Values of the whole batch, worked out from `sums`: its own are the means of the replicas' repeated batches'."""
+    """Values of the whole batch, which no replica sees, worked out from the sums over samples that they depend on.
+
+    Each replica takes those `sums` over its own repeated batch. Their mean over the replicas is the whole batch's.
+    """
 
     def __init__(self, whole: Tape, wanted: Sequence[Value], axis: BatchAxis, device: torch.device) -> None:
         self._wanted, self.sums = list(dict.fromkeys(wanted)), list[Value]()
@@ -34,7 +37,8 @@ class SharedValues:
         while pending:
             value = pending.pop()
             if value in axis.averaged_inputs:
-                self.sums += [] if value in self.sums else [value]
+                if value not in self.sums:
+                    self.sums.append(value)
             elif value in whole.inputs:
                 raise UsageError(
                     f"The model or its loss reads {wanted[0].producer and wanted[0].producer.op} of the whole batch, "

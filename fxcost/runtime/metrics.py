@@ -13,7 +13,7 @@ from fxcost.sharding.weights import weighted
 
 
 class _Place(NamedTuple):
-    """Of a total: the same in each trace of one batch's micro-batches."""
+    """Identifies a total. It is the same in every trace of one batch's micro-batches."""
 
     metric: str
     number: int

@@ -181,10 +181,10 @@ class Microbatch(NamedTuple):
     parts: int
 
     def loss_share(self, results: Sequence[torch.Tensor], layout: Meters) -> tuple[torch.Tensor, torch.Tensor]:
-        """Its part of the whole batch's loss, and a row to add up over the micro-batches.
+        """This micro-batch's part of the whole batch's loss, and a row of numbers to add up over the micro-batches.
 
-        That has the same part, its part of the count that the loss is divided by after the step, and its terms of the
-        totals of `layout`.
+        The row holds that part of the loss, then its part of the count that the loss is divided by after the step,
+        and then its terms of the metrics' totals, in the order of `layout`.
         """
         named, share, weight = trees.fill(self.graph.template, results), self.graph.share, self.weight
         late = len(share.late.values) if share and share.late else 0

@@ -43,9 +43,8 @@ class Box(NamedTuple):
 
     def overlap(self, other: "Box") -> "Box | None":
         starts = tuple(map(max, self.offsets, other.offsets))
-        sizes = tuple(
-            min(own, theirs) - start for own, theirs, start in zip(self.ends, other.ends, starts, strict=True)
-        )
+        ends = map(min, self.ends, other.ends)
+        sizes = tuple(end - start for start, end in zip(starts, ends, strict=True))
         return Box(starts, sizes) if all(size > 0 for size in sizes) else None
 
     @property

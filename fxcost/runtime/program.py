@@ -40,7 +40,7 @@ Traced = TypeVar("Traced")
 class Program:
     """Building one sends nothing, so that a failure can be shared with the other ranks first.
 
-    `tracked` gives a batch with tracked numbers in the place of those that move.
+    `tracked` takes a batch, and puts a stand-in in the place of each Python number that changes from step to step.
     """
 
     def __init__(
@@ -54,13 +54,9 @@ class Program:
         tracked: Callable[[Inputs], Inputs],
         forms: Mapping[int, StageForms],
     ) -> None:
-        plan, self._retracer, self._process, self.watch, self._tracked = (
-            retracer.plan,
-            retracer,
-            process,
-            watch,
-            tracked,
-        )
+        plan = retracer.plan
+        self._retracer, self._process = retracer, process
+        self.watch, self._tracked = watch, tracked
         self._forms: Mapping[int, StageForms] | None = forms  # for its first graph
         self._has_target, self._warned = loss_fn is not None, set[str]()
         given = inputs.size // plan.data_parallel if process.local_batches else inputs.size
@@ -139,7 +135,15 @@ class Program:
                 batch.whole.dismantle()
                 batch.whole = None
         seen_graphs = list(dict.fromkeys(graphs.values()))
-        return Work(seen_graphs, stages, means, bind, whole, self._timetable, self._turns)
+        return Work(
+            graphs=seen_graphs,
+            stages=stages,
+            means=means,
+            bind=bind,
+            whole=whole,
+            timetable=self._timetable,
+            turns=self._turns,
+        )
 
     def _graph_for(self, inputs: Inputs, index: int, tensors: Tensors) -> MicrobatchGraph:
         for graph in self._graphs:
@@ -187,8 +191,9 @@ class Program:
 class Work:
     """One step of one rank. `graphs` are those of all the micro-batches that it has seen.
 
-    `stages` and `bind` are for this replica's own. `bind` reads `means`, the figures of the whole batch, and
-    completes `whole`, which has what each graph reads of that.
+    `stages` and `bind` cover only the micro-batches that this replica runs. `means` has counts and sums, each
+    averaged over the micro-batches, and `whole` has the values of the whole batch that each graph reads. `bind` gives
+    the micro-batches their data. It is called last, since with local batches `pool` changes `means` first.
     """
 
     def __init__(

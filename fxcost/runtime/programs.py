@@ -24,6 +24,8 @@ MOST_CALLS = 200_000  # that they keep in memory together, at 2 to 3 KiB each
 
 
 class _Key(NamedTuple):
+    """What must be equal for a kept program to serve a step. Keys are only ever compared whole."""
+
     inputs: Hashable
     lacks_loss_fn: bool
     mode: Hashable
@@ -50,7 +52,8 @@ class Programs:
         leaves, mode = trees.leaves(inputs.tree), self._mode(backward)
         self._numbers.clear()
         self._numbers.update((path, leaf) for path, leaf in leaves.items() if is_number(leaf))
-        key = _Key(tuple((path, _form(leaf)) for path, leaf in leaves.items()), loss_fn is None, mode)
+        forms = tuple((path, _form(leaf)) for path, leaf in leaves.items())
+        key = _Key(inputs=forms, lacks_loss_fn=loss_fn is None, mode=mode)
         if program := self._find(key, inputs):
             work = program.work(inputs)
         else:
@@ -59,8 +62,9 @@ class Programs:
             roots = self._retracer.model, loss_fn, self._numbers, *self._retracer.recipe.passes, *others
             with collector.paused():
                 watch = self._watch(roots, mode)
-                given = inputs, loss_fn, backward
-                program = Program(self._retracer, self._process, *given, watch, self._tracked, self._forms)
+                program = Program(
+                    self._retracer, self._process, inputs, loss_fn, backward, watch, self._tracked, self._forms
+                )
                 program.holds_for(inputs)
                 work = program.work(inputs)
             if backward:
@@ -69,14 +73,17 @@ class Programs:
         return work, mode
 
     def _keep(self, key: _Key, program: Program) -> None:
-        """A kept key stays, so that all keys share the tuple of one mode."""
+        """Put the program first, and drop the oldest ones that no longer fit.
+
+        One that was kept already keeps its old key, so that all keys of a mode share that mode's long tuple.
+        """
         own = next((each.key for each in self._kept if each.program is program), key)
         kept = [_Entry(own, program, program.calls), *(each for each in self._kept if each.program is not program)]
         fitting = sum(calls <= MOST_CALLS for calls in itertools.accumulate(each.calls for each in kept))
         self._kept = kept[: min(max(fitting, ALWAYS_KEPT), MOST_PROGRAMS)]
 
     def _watch(self, roots: Sequence[object], mode: Hashable) -> Watch:
-        """The latest of this mode serves another shape too, if nothing has changed since."""
+        """A watch over the Python state that a trace reads. The latest of this mode is reused if nothing changed."""
         latest = next((each.program.watch for each in self._kept if each.key.mode == mode), None)
         if latest and not self._moving and latest.is_of(roots) and latest.verdict(set()) is Verdict.HOLDS:
             return latest
@@ -112,8 +119,8 @@ class Programs:
         )
 
 
-def _form(leaf: object) -> Any:
-    """A number's value is the `Watch`'s to check."""
+def _form(leaf: object) -> Hashable:
+    """What a trace depends on in one input. Of a number that is only the type, since the `Watch` checks its value."""
     if isinstance(leaf, torch.Tensor):
         return leaf.shape, leaf.stride(), leaf.dtype, leaf.requires_grad
     if isinstance(leaf, numpy.ndarray):

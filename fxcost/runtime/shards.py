@@ -13,7 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import fx
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxcost.errors import FxcostWarning, UsageError
@@ -54,7 +56,7 @@ class _Resident:
         self.piece = torch.empty(share.shape, dtype=share.stored, device=device)
         self._leaf = torch.nn.Parameter(self.piece.to(share.dtype), requires_grad=False)
         self._grad: torch.Tensor | None = None
-        self._hook: Any = None
+        self._hook: RemovableHandle | None = None
 
     def read(self) -> torch.Tensor:
         return self._leaf
@@ -253,7 +255,14 @@ class Shards:
         stages = tuple(at for at, names in self._stages.items() if not names.isdisjoint(held.names))
         block = self._block_of(held.names) if len(stages) == 1 else None
         stored = torch.float32 if has_master else tensor.dtype
-        return Share(held.number, shape, tensor.dtype, stored, stages or (min(self._stages),), block)
+        return Share(
+            number=held.number,
+            shape=shape,
+            dtype=tensor.dtype,
+            stored=stored,
+            stages=stages or (min(self._stages),),
+            block=block,
+        )
 
     def _block_of(self, names: Sequence[str]) -> int | None:
         """None for a weight that is tied to one outside its block."""
@@ -266,7 +275,7 @@ class Shards:
         found = set(map(block, names))
         return found.pop() if len(found) == 1 else None
 
-    def _parameter(self, held: Held, mesh: Any) -> torch.nn.Parameter:
+    def _parameter(self, held: Held, mesh: DeviceMesh) -> torch.nn.Parameter:
         weight, own = self._weights[held.number], held.tensor
         axis = self._axes.get(held.names[0])
         data = pieces.distributed(weight.piece, own.shape, mesh, axis, isinstance(weight, _Sharded))
@@ -329,7 +338,7 @@ class Shards:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    """One that holds a parameter from before it was sharded would step on nothing, in silence."""
+    """Refuse the step of an optimizer that holds a parameter from before it was sharded: it would train nothing."""
 
     def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
         for parameter in (each for group in optimizer.param_groups for each in group["params"]):

@@ -29,7 +29,10 @@ class StageModule(NamedTuple):
 
 
 class Sized(NamedTuple):
-    """A module for one trace. It computes that trace once `activate` has been called, until another's is."""
+    """A stage's module, which several traces may share, with the numbers of one of them.
+
+    After `activate` the module computes that trace, until another trace is activated.
+    """
 
     module: StageModule
     numbers: list[float]
@@ -132,11 +135,8 @@ def _wiring_form(tape: Tape, contents: StageContents, regions: Regions, effects:
 def _state_form(value: Value) -> Hashable:
     """Each trace makes its own tensor for a constant such as `torch.tensor(0.0)`."""
     tensor = value.tensor
-    if (
-        tensor is not None
-        and not (value.varies or tensor.is_meta or value.storage.written)
-        and tensor.numel() <= _SMALL
-    ):
+    is_constant = not (value.varies or value.storage.written)
+    if is_constant and tensor is not None and not tensor.is_meta and tensor.numel() <= _SMALL:
         return value.spec, repr(tensor.tolist())
     return value.name, Held(tensor), value.replaced
 

@@ -92,7 +92,7 @@ def is_dense_weight(tensor: torch.Tensor) -> bool:
 
 
 def can_shard(tensor: torch.Tensor) -> bool:
-    return is_dense_weight(tensor) and tensor.is_floating_point() and tensor.dim() > 0 < tensor.numel()
+    return is_dense_weight(tensor) and tensor.is_floating_point() and tensor.dim() > 0 and tensor.numel() > 0
 
 
 def held_here(record: PlanRecord, state: Mapping[str, torch.Tensor]) -> list[Held]:

@@ -79,9 +79,8 @@ class Steps:
             work = self._prepare(args, kwargs, target, backward=True)
         trained = [*(each for each in self._holdings.held if id(each.tensor) in work.trained), *given.held]
         weights = self._holdings.masters.of(trained)
-        gradients = StepGradients(
-            weights, trained, len(self._holdings.known) + len(given.held), work.divides_late, self._device
-        )
+        tensor_count = len(self._holdings.known) + len(given.held)
+        gradients = StepGradients(weights, trained, tensor_count, work.divides_late, self._device)
         early = self._early_sums(work, weights, trained)
         try:
             with leaves.hooks_suspended(each.tensor for each in trained), self._holdings.masters.collecting(trained):
@@ -112,9 +111,8 @@ class Steps:
             group = self._groups.replicas.group
             if self._process.at.pipeline == plan.stages[-1].rank:
                 gathered: list[Any] = [None] * plan.data_parallel
-                dist.all_gather_object(
-                    gathered, [[t.cpu() for t in trees.flatten(each).tensors] for each in found], group
-                )
+                on_the_cpu = [[tensor.cpu() for tensor in trees.flatten(each).tensors] for each in found]
+                dist.all_gather_object(gathered, on_the_cpu, group)
                 parts = [[tensor.to(self._device) for tensor in part] for own in gathered for part in own]
                 found = [trees.fill(work.template, part) for part in parts]
         return work.merged(found) if found else None
@@ -164,9 +162,9 @@ class Steps:
 
         work = together(prepare, self._device, lambda _: facts)
         if local and len(self._groups.one_replica.ranks) > 1:
-            together(
-                lambda: together(dict, self._device, lambda _: of_batch, self._groups.one_replica.group), self._device
-            )
+            # The ranks of each replica compare their batches, and all replicas hear if one of them finds a difference.
+            replica = self._groups.one_replica.group
+            together(lambda: together(lambda: None, self._device, lambda _: of_batch, replica), self._device)
         if local:
             work.pool(list(map(id, self._holdings.state.values())), self._groups.replicas, self._device)
         return work
@@ -270,7 +268,7 @@ def _warn_of_differences(metrics: Mapping[str, torch.Tensor], device: torch.devi
 
 
 def _sample(tensor: torch.Tensor) -> bytes:
-    picked = torch.take(
-        tensor.detach(), torch.arange(0, tensor.numel(), tensor.numel() // _SAMPLED | 1, device=tensor.device)
-    )
+    """Evenly spaced elements, by which the ranks tell whether they were given the same data."""
+    odd_step = tensor.numel() // _SAMPLED | 1
+    picked = torch.take(tensor.detach(), torch.arange(0, tensor.numel(), odd_step, device=tensor.device))
     return picked.cpu().view(torch.uint8).numpy().tobytes()

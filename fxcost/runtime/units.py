@@ -45,7 +45,16 @@ class Share(NamedTuple):
     block: int | None
 
 
+class _Call(NamedTuple):
+    """One line of an action's script."""
+
+    due: int  # it is run once the graph has come this far: a block's number in forward, and that negated in backward
+    run: Callable[[], None]
+
+
 class Unit:
+    """Weights that are gathered, freed and reduced together."""
+
     def __init__(self, shares: Sequence[Share], mesh: DeviceMesh, device: torch.device) -> None:
         self.stages, self.block = shares[0].stages, shares[0].block
         self.readers = 0  # micro-batches between their forward and backward
@@ -159,7 +168,7 @@ class StageUnits:
         # For each block, the first one that backward must have gathered before it is done with this one.
         self.overlaps = list(range(len(self._blocks)))
         self._full, self._whole = full, whole
-        self._script: collections.deque[tuple[int, Callable[[], None]]] = collections.deque()
+        self._script: collections.deque[_Call] = collections.deque()
         self._deferral: WeightGradients | None = None
 
     def weight(self, number: int) -> torch.Tensor:
@@ -179,6 +188,7 @@ class StageUnits:
 
     @contextlib.contextmanager
     def action(self, kind: str, deferral: WeightGradients) -> Iterator[None]:
+        """Surrounds a forward ("F"), a backward ("B"), or its half for the inputs ("I") or the weights ("W")."""
         if kind == "F":
             self._start_forward()
         else:
@@ -186,7 +196,7 @@ class StageUnits:
         yield
         self._deferral = None
         while self._script:
-            self._script.popleft()[1]()
+            self._script.popleft().run()
         for block in range(len(self._blocks)):
             self.leave(block)
         for unit in self._roots if kind != "F" else ():
@@ -202,22 +212,22 @@ class StageUnits:
             self._gather(unit)
             unit.readers += 1
         for at, unit in enumerate(self._blocks):
-            self._script.append((at, functools.partial(self._gather, unit, *self._blocks[at + 1 : at + 2])))
+            self._script.append(_Call(at, functools.partial(self._gather, unit, *self._blocks[at + 1 : at + 2])))
         for unit in self._blocks[:1]:
             unit.prefetch()
 
     def _start_backward(self, kind: str, deferral: WeightGradients) -> None:
-        """The script's keys rise, so here they are the blocks' numbers negated."""
         self._deferral = deferral
         for at in reversed(range(len(self._blocks))):
             if kind != "W":
                 before = self._blocks[max(at - 1, 0) : at]
-                self._script.append((-at, functools.partial(self._gather, self._blocks[at], *before)))
+                self._script.append(_Call(-at, functools.partial(self._gather, self._blocks[at], *before)))
             for done in reversed([block for block, first in enumerate(self.overlaps) if first == at]):
                 if kind == "I":
-                    self._script.append((1 - at, functools.partial(self._put_off, done)))
+                    finish = functools.partial(self._put_off, done)
                 else:
-                    self._script.append((1 - at, functools.partial(self._blocks[done].reduce, self._full, self._whole)))
+                    finish = functools.partial(self._blocks[done].reduce, self._full, self._whole)
+                self._script.append(_Call(1 - at, finish))
         for unit in self._blocks[-1:] if kind != "W" else ():
             unit.prefetch()
 
@@ -228,7 +238,7 @@ class StageUnits:
 
     def _reduce_next(self) -> None:
         """The second half of a split backward has its reductions in the order in which the first half left blocks."""
-        self._script.popleft()[1]()
+        self._script.popleft().run()
 
     def _gather(self, unit: Unit, following: Unit | None = None) -> None:
         unit.gather()
@@ -237,6 +247,6 @@ class StageUnits:
         if following:
             following.prefetch()
 
-    def _run_to(self, key: int) -> None:
-        while self._script and self._script[0][0] <= key:
-            self._script.popleft()[1]()
+    def _run_to(self, point: int) -> None:
+        while self._script and self._script[0].due <= point:
+            self._script.popleft().run()

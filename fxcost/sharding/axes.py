@@ -91,7 +91,11 @@ def _dims(given: int | Sequence[int] | None, spec: TensorSpec) -> list[int]:
 
 def _all_but(call: OpCall, dims: Iterable[int]) -> Axes:
     """Operands and results of the first one's rank share all their other axes."""
-    labels = _plain(call.inputs[0], dims)
+    return _sharing(call, _plain(call.inputs[0], dims))
+
+
+def _sharing(call: OpCall, labels: Labels) -> Axes:
+    """Every operand and result with as many axes as there are `labels` has those, and the others have none."""
 
     def of(specs: Sequence[TensorSpec]) -> list[Labels]:
         return [labels if len(spec.shape) == len(labels) else () for spec in specs]
@@ -123,11 +127,7 @@ def _along_dim(call: OpCall) -> Axes:
     if name_of(call) == "renorm":  # it normalises over all the other axes
         return _all_but(call, set(range(len(call.inputs[0].shape))) - set(_dims(call.arg("dim"), call.inputs[0])))
     widest = max(call.inputs, key=lambda spec: len(spec.shape))  # `cat` passes over empty vectors
-    labels = _plain(widest, _dims(call.arg("dim"), widest))
-    inputs, outputs = (
-        [labels if len(s.shape) == len(labels) else () for s in each] for each in (call.inputs, call.results)
-    )
-    return Axes(inputs, outputs)
+    return _sharing(call, _plain(widest, _dims(call.arg("dim"), widest)))
 
 
 @_rule("flip roll")
@@ -291,9 +291,8 @@ def _recurrent(call: OpCall) -> Axes | None:
     if len(call.inputs[0].shape) != 3:  # a packed sequence
         return None
     by_time, states = (None, 0, None), len(call.results) - 1
-    return Axes(
-        [(0, None, None) if call.arg("batch_first") else by_time, *[by_time] * states], [by_time] * (1 + states)
-    )
+    sequence = (0, None, None) if call.arg("batch_first") else by_time
+    return Axes([sequence, *[by_time] * states], [by_time] * (1 + states))
 
 
 @_rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
@@ -315,7 +314,8 @@ def _reduction(call: OpCall) -> Axes | None:
     dims = _dims(call.arg("dim"), x)
     kept = _plain(x, dims) if call.arg("keepdim") else tuple(dim for dim in range(len(x.shape)) if dim not in dims)
     adds = name in ("sum", "nansum", "count_nonzero") or (name == "linalg_vector_norm" and call.arg("ord") == 1)
-    return Axes([_plain(x)], [kept] * len(call.results), dims if adds else (), dims if name == "mean" else ())
+    summed, averaged = dims if adds else (), dims if name == "mean" else ()
+    return Axes([_plain(x)], [kept] * len(call.results), summed=summed, averaged=averaged)
 
 
 @_rule("mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits")
@@ -333,8 +333,10 @@ def _margin_loss(call: OpCall) -> Axes | None:
 
 def reduced_loss(inputs: Sequence[Labels], each: tuple[int, ...], reduction: int) -> Axes:
     """`each` labels the losses before they are reduced."""
-    if reduction in (_MEAN, _SUM):
-        return Axes(inputs, [()], each if reduction == _SUM else (), each if reduction == _MEAN else ())
+    if reduction == _SUM:
+        return Axes(inputs, [()], summed=each)
+    if reduction == _MEAN:
+        return Axes(inputs, [()], averaged=each)
     return Axes(inputs, [each])
 
 
@@ -396,14 +398,12 @@ def _complex(call: OpCall) -> Axes:
 def _restrided(call: OpCall) -> Axes:
     """The first axis goes on if it keeps its size and stride, and no other can step from one row to another."""
     x, out = call.inputs[0], call.results[0]
-    if x.shape == out.shape and all(
-        size == 1 or a == b for size, a, b in zip(x.shape, x.stride, out.stride, strict=True)
-    ):
+    strides_agree = all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride, out.stride, strict=False))
+    if x.shape == out.shape and strides_agree:
         return Axes([_plain(x)], [_plain(out)])
     reach = sum((size - 1) * step for size, step in zip(out.shape[1:], out.stride[1:], strict=True))
-    rows_apart = (
-        x.shape[:1] == out.shape[:1] and x.stride[:1] == out.stride[:1] and reach < max(x.stride[:1], default=0)
-    )
+    same_rows = x.shape[:1] == out.shape[:1] and x.stride[:1] == out.stride[:1]
+    rows_apart = same_rows and reach < max(x.stride[:1], default=0)
     return Axes([_leading(x, 1)], [_leading(out, 1)]) if rows_apart and not call.arg("storage_offset") else Axes([], [])
 
 

@@ -134,7 +134,7 @@ class BatchAxis:
             outputs: Sequence[Value | None] = [self.twin[step.inputs[0]]]
         elif twin is None or len(twin.inputs) != len(step.inputs):
             return self._give_up(step, Reason.DIFFERS, twin.outputs if twin else None)
-        elif False in map(self.resolve, step.inputs, twin.inputs):
+        elif not all(map(self.resolve, step.inputs, twin.inputs)):
             return self._give_up(step, Reason.DIFFERS, twin.outputs)
         else:
             outputs = twin.outputs

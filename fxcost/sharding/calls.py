@@ -62,13 +62,9 @@ def _follow(call: OpCall, name: str, operands: Sequence[Placement], cut: Cut) ->
         return next(each for each in operands if isinstance(each, Mixed))
     if name in REFILLS or (name == "fill" and len(operands) == 1):
         first = operands[0]
-        return (
-            dataclasses.replace(first, numbers=None)
-            if isinstance(first, Split)
-            else first
-            if isinstance(first, Owned)
-            else FILLED
-        )
+        if isinstance(first, Split):
+            return dataclasses.replace(first, numbers=None)
+        return first if isinstance(first, Owned) else FILLED
     if kinds <= {Same, Filled}:
         return _without_the_axis(call, name, operands, cut)
     if Owned in kinds:
@@ -119,10 +115,9 @@ def _without_the_axis(call: OpCall, name: str, operands: Sequence[Placement], cu
     out = call.results[0].shape
     source = (1,) * (len(out) - len(call.inputs[0].shape)) + call.inputs[0].shape
     if name in ("expand", "repeat"):
-        grown = (
-            dim for dim, size in enumerate(out) if size > source[dim] and size // max(source[dim], 1) % cut.parts == 0
-        )
-        splits.update(Split(dim, ANY if source[dim] == 1 else 1) for dim in grown)
+        for dim, size in enumerate(out):
+            if size > source[dim] and size // max(source[dim], 1) % cut.parts == 0:
+                splits.add(Split(dim, ANY if source[dim] == 1 else 1))
     for at, operand in enumerate(operands):
         for split in operand.splits if isinstance(operand, Same) else ():
             found = _of_splits(call, name, [*operands[:at], split, *operands[at + 1 :]], cut)
@@ -137,11 +132,8 @@ def _of_averages(call: OpCall, name: str, operands: Sequence[Placement]) -> Plac
     first, exact = averages[0], not call.arg("rounding_mode")
     truncates = call.inputs[0].dtype.is_floating_point and not all(s.dtype.is_floating_point for s in call.results)
     if name in _LINEAR and operands[0] is first and len(averages) == 1 and not truncates:
-        return (
-            first
-            if all(spec.dtype.is_floating_point or spec.dtype.itemsize > 1 for spec in call.results)
-            else Mixed(Reason.NONLINEAR)
-        )
+        wide_enough = all(spec.dtype.is_floating_point or spec.dtype.itemsize > 1 for spec in call.results)
+        return first if wide_enough else Mixed(Reason.NONLINEAR)
     if name in _PRODUCTS and len(averages) == 1 and exact and (name != "div" or operands[0] is first):
         return first
     if name in _AFFINE and len(set(averages)) == 1:
@@ -224,8 +216,6 @@ def _concatenated(call: OpCall, operands: Sequence[Placement]) -> Split | None:
         each for each in operands if isinstance(each, Split) and each.dim == dim and not (each.rows or each.sections)
     ]
     turns = {spec.shape[dim] // (split.outer or 1) for spec, split in zip(call.inputs, splits, strict=False)}
-    return (
-        Split(dim, sum(each.outer or 1 for each in splits))
-        if len(splits) == len(operands) and len(turns) == 1
-        else None
-    )
+    if len(splits) != len(operands) or len(turns) != 1:
+        return None
+    return Split(dim, outer=sum(each.outer or 1 for each in splits))

@@ -93,7 +93,8 @@ def _columns(call: OpCall, operands: Sequence[Placement], cut: Cut) -> Found:
     columns = range(shape[dim]) if name_of(call) == "unbind" else [call.arg("index") % shape[dim]]
     whole = x.numbers._replace(column=None)
     numbers = [whole if x.numbers.column in (None, column) else None for column in columns]
-    return [Split(x.dim - (dim < x.dim), x.outer, x.rows, each) for each in numbers]
+    cut_dim = x.dim - 1 if dim < x.dim else x.dim
+    return [Split(cut_dim, x.outer, x.rows, each) for each in numbers]
 
 
 def _masked_select(call: OpCall, operands: Sequence[Placement], cut: Cut) -> Found:
@@ -146,7 +147,8 @@ def _indexed(
     given = [spec for spec in indices if spec]
     dims, dim = [], 0  # the first axis of the source that each index stands for
     for spec in indices:
-        dims += [dim] if spec else []
+        if spec:
+            dims.append(dim)
         dim += len(spec.shape) if spec and is_mask(spec) else 1
     covered = [
         first + at

@@ -29,8 +29,16 @@ def patched(tape: Tape, patches: Mapping[Step, Patch], dropped: Collection[Step]
     def extra(source: Weight | Value, like: Value | None) -> Value:
         if source not in extras:
             spec, device = (like.spec, like.device) if like else (_WEIGHT, tape.home)
-            example = torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device="meta")
-            extras[source] = Value(spec, False, Storage(spec.span, "input"), 0, device, True, object(), tensor=example)
+            extras[source] = Value(
+                spec,
+                requires_grad=False,
+                storage=Storage(spec.span, "input"),
+                offset=0,
+                device=device,
+                varies=True,
+                family=object(),
+                tensor=spec.empty("meta"),
+            )
         return extras[source]
 
     steps: list[Step] = []
@@ -61,9 +69,9 @@ def patched(tape: Tape, patches: Mapping[Step, Patch], dropped: Collection[Step]
         for value in step.outputs:
             value.producer = step
     slots = tuple(map(trees.Slot, range(len(extras))))
-    arguments = (
-        [*tape.arguments, Argument("of_the_batch", slots, tuple(extras.values()), True)] if extras else tape.arguments
-    )
+    arguments = tape.arguments
+    if extras:
+        arguments = [*arguments, Argument("of_the_batch", slots, tuple(extras.values()), keyword=True)]
     changed = dataclasses.replace(tape, steps=steps, arguments=arguments)
     if outputs := [copies.get(value, value) for value in outputs]:
         changed.template = {"loss": trees.Slot(0), "counted": tuple(map(trees.Slot, range(1, len(outputs))))}

@@ -10,7 +10,7 @@ from fxcost.ir.tape import Step, Tape, Value, ancestors
 from fxcost.sharding.axes import name_of
 from fxcost.sharding.batch_axis import BatchAxis, Finding
 from fxcost.sharding.metrics import Metric, metrics_of
-from fxcost.sharding.placements import SAME, Averaged, Cut, Placement, Reason, Split
+from fxcost.sharding.placements import SAME, Averaged, Cut, Placement, Reason, Same, Split
 from fxcost.sharding.weights import Count, Patch, Weight
 
 
@@ -50,7 +50,13 @@ def separate(whole: Tape, part: Tape, cut: Cut, axes: Mapping[Value, int] | None
     """`whole` is `part` itself where there is one micro-batch, or, with `axes`, where the model takes no other size."""
     loss, own = _loss(whole), _loss(part)
     if cut.parts == 1:
-        return Separation(own and _share_of_all(own), {}, [], [SAME] * len(part.outputs), None, metrics_of(part, None))
+        return Separation(
+            share=own and _share_of_all(own),
+            patches={},
+            findings=[],
+            outputs=[SAME] * len(part.outputs),
+            metrics=metrics_of(part, None),
+        )
     axis = BatchAxis(whole, part, cut, axes)
     if loss and own:
         pairs = [(ours, theirs) for ours, theirs in zip(loss, own, strict=True) if isinstance(ours, Value)]
@@ -79,7 +85,7 @@ def separate(whole: Tape, part: Tape, cut: Cut, axes: Mapping[Value, int] | None
 
 
 def _is_complete(placement: Placement, is_loss: bool) -> bool:
-    return isinstance(placement, type(SAME) | Averaged) or not is_loss
+    return isinstance(placement, Same | Averaged) or not is_loss
 
 
 def _loss(tape: Tape) -> Loss | None:
@@ -121,13 +127,8 @@ def _as_pair(axis: BatchAxis, loss: Loss, own: Loss) -> tuple[Loss, Loss]:
     divides = [name_of(call) for call in step.effect.calls] == ["div"] and not step.effect.calls[0].arg("rounding_mode")
     averaged = all(axis.placed.get(value) == Averaged() and value.spec.numel == 1 for value in step.inputs)
     plain = not any(axis.weights.get(value, Weight()).by for value in step.inputs)
-    if (
-        divides
-        and averaged
-        and plain
-        and axis.findings[step].reason is Reason.NONLINEAR
-        and not step.inputs[1].requires_grad
-    ):
+    nonlinear = axis.findings[step].reason is Reason.NONLINEAR
+    if divides and averaged and plain and nonlinear and not step.inputs[1].requires_grad:
         return Loss(*step.inputs), Loss(*twin.inputs)
     return loss, own
 
@@ -143,9 +144,7 @@ def _share(axis: BatchAxis, loss: Loss, own: Loss) -> Share:
         return Share(own.value, weight)
     proven = axis.placed.get(loss.value) == Averaged() or not _behind(axis, [loss.value])[1]
     if not proven or axis.blind:  # the user's word stands: sums and counts add up over the micro-batches
-        if isinstance(own.divisor, Value):
-            return Share(own.value, late=_own_count(own.divisor, 1.0))
-        return Share(own.value, divisor=_divisor(own.divisor))
+        return _share_of_all(own)
     if not isinstance(loss.divisor, Value):
         return Share(own.value, weight, _divisor(loss.divisor))
     if axis.facts.follows_from_inputs(loss.divisor):

@@ -71,8 +71,8 @@ def _call_by_call(effect: Effect, inputs: Sequence[Placement], cut: Cut, numbere
             results = follow_call(call, operands, cut)
         if name_of(call) in PICKS and isinstance(operands[0], Split) and Owned(True) in results:
             shifts[at] = call.inputs[0].shape[operands[0].dim] // cut.parts * cut.part
-        if not any(map(_is_chosen_here, operands)):
-            chosen += any(map(_is_chosen_here, results))
+        if any(map(_is_chosen_here, results)) and not any(map(_is_chosen_here, operands)):
+            chosen += 1
         for wire, result in zip(wiring.outputs, results, strict=True):
             if wire.tensor != FOREIGN:
                 placed[wire.tensor], blocks[wire.tensor] = result, wire.block

@@ -3,8 +3,8 @@
 import itertools
 import numbers
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy
 import torch
@@ -23,6 +23,7 @@ _SIZES = frozenset(
     ["size", "shape", "repeats", "N", "output_size", "end", "split_size", "split_sizes", "groups", "k", "n", "steps"]
 )
 _IDENTITIES = RESHAPES | COPIES | {"expand", "repeat"}
+Item = TypeVar("Item")
 
 
 class Pairing(NamedTuple):
@@ -43,10 +44,16 @@ def pair_steps(whole: Tape, part: Tape, cut: Cut) -> Pairing:
             runs = loops[line]
             if [len(run) for run in runs] != [len(run) * cut.parts for run in own_loops[line]]:
                 runs = [steps]
-            steps = [s for run in runs for s in run[len(run) // cut.parts * cut.part :][: len(run) // cut.parts]]
+            steps = [step for run in runs for step in _own_part(run, cut)]
         if len(steps) == len(own):
             pairing.twins.update(zip(steps, own, strict=True))
     return pairing
+
+
+def _own_part(items: Sequence[Item], cut: Cut) -> list[Item]:
+    """The items of the part that is being looked at, where each part has as many."""
+    count = len(items) // cut.parts
+    return list(items[count * cut.part : count * (cut.part + 1)])
 
 
 def _loops(tape: Tape, lines: Mapping[Hashable, list[Step]], looped: set[Hashable]) -> dict[Hashable, list[list[Step]]]:
@@ -122,7 +129,7 @@ def compare_lengths(whole: Step, part: Step, cut: Cut) -> Comparison:
 
     def share(item: Any) -> Any:
         if isinstance(item, list | tuple):
-            return list(item)[len(item) // cut.parts * cut.part :][: len(item) // cut.parts]
+            return _own_part(item, cut)
         return item
 
     (args, kwargs), (own_args, own_kwargs) = whole.arguments(), part.arguments()
@@ -141,7 +148,12 @@ def numbered_rows(whole: Effect, part: Effect, cut: Cut) -> int:
 
 
 def _ranges(frozen: Any) -> Iterator[int]:
-    items = frozen.item if type(frozen) is Held else frozen[1:] if type(frozen) is tuple and frozen[0] is list else None
+    """For each sequence among frozen arguments, its length if it counts 0, 1, 2 and so on, and otherwise -1."""
+    items = None
+    if type(frozen) is Held:
+        items = frozen.item
+    elif type(frozen) is tuple and frozen[0] is list:
+        items = frozen[1:]
     if isinstance(items, range | tuple) or (isinstance(items, numpy.ndarray) and items.ndim == 1):
         yield len(items) if list(items) == list(range(len(items))) else -1
     elif type(frozen) is tuple:
@@ -172,9 +184,8 @@ def _brings_data(effect: Effect) -> bool:
     """Whether it makes a tensor from Python values, which no ATen call shows."""
     known = set(range(len(effect.signature.inputs)))
     known.update(wire.tensor for wiring in effect.wiring for wire in wiring.outputs)
-    read = {wire.tensor for wiring in effect.wiring for wire in wiring.inputs} | {
-        each.tensor for each in effect.results
-    }
+    read = {wire.tensor for wiring in effect.wiring for wire in wiring.inputs}
+    read.update(result.tensor for result in effect.results)
     return not read <= known
 
 

@@ -44,9 +44,8 @@ def warnings_of(separation: Separation, part: Tape, size: int) -> list[str]:
         messages.append(BLIND)
     else:
         by_line = {(each.step.source, each.step.op): each for each in reversed(_mixing(separation))}
-        messages += [_message(each) for each in sorted(by_line.values(), key=lambda each: each.step.index)][
-            :_MOST_SHOWN
-        ]
+        in_order = sorted(by_line.values(), key=lambda each: each.step.index)
+        messages += [_message(each) for each in in_order[:_MOST_SHOWN]]
         messages += [_metric_message(each.name, each.doubt) for each in separation.metrics if each.doubt]
     return messages + _state_warnings(part, {step.module for step in norms})
 

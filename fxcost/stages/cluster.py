@@ -54,7 +54,8 @@ def cluster_of(
     @functools.cache
     def replicas(chain: Chain) -> Replicas:
         """Plain replicas make one all-reduce for each gradient, and shards one collective for each unit."""
-        weights, grads = ([unit[at] for unit in chain.units if unit[at]] for at in range(2))
+        weights = [unit.weights for unit in chain.units if unit.weights]
+        grads = [unit.grads for unit in chain.units if unit.grads]
         summed = chain.gradients if grid.shard == 1 else [size / grid.shard for size in grads]
         rates = Rates(
             gather=rate("all-gather", "shard", weights),

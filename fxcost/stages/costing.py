@@ -27,7 +27,8 @@ from fxcost.stages.modules import replayable
 from fxcost.stages.outline import Outline
 from fxcost.stages.units import UnitsOfWeights, is_sharded, shard_of
 
-_TENSORS_A_SAMPLE = 72  # an optimizer is timed on so many, so that one tensor bears its share of a common launch
+# An optimizer updates many tensors in one launch. So its time for one tensor is that for so many, divided by this.
+_TENSORS_A_SAMPLE = 72
 
 
 class DeviceTimes(NamedTuple):
@@ -129,7 +130,7 @@ class CostedOps:
             crossing=crossing,
             returning=returning,
             roughness=self.outline.roughness(),
-            saves=np.array([step.effect.last_save[0] >= 0 for step in flow.ops]),
+            saves=np.array([step.effect.saves for step in flow.ops]),
             last_replay=np.array([_last_replay(step) for step in flow.ops]),
             replayable=np.array(can_replay),
             opens=np.array(opens),
@@ -194,11 +195,14 @@ def _crossing_bytes(flow: Dataflow) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _seconds(times: DeviceTimes, first: DeviceTimes) -> np.ndarray:
-    """[step of `first`, direction]. A device that would run other steps is given its total, spread alike."""
+    """[step of `first`, direction]: the seconds on this device.
+
+    If it runs other steps than the first device does, its total is spread over that one's steps, in their proportions.
+    """
     own, theirs = (np.array([(t.forward, t.backward, t.recompute) for t in each.timings]) for each in (times, first))
     return own if own.shape == theirs.shape else theirs * own.sum() / theirs.sum()
 
 
 def _last_replay(step: Step) -> float:
     """A matmul saves its inputs before it runs, so a recomputation that ends with one leaves it out."""
-    return float(step.effect.last_save[0] >= max(len(step.effect.calls), 1))
+    return float(step.effect.last_save.calls >= max(len(step.effect.calls), 1))

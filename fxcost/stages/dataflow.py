@@ -69,12 +69,14 @@ class Dataflow:
     def contents(self, start: int, stop: int, first: bool, last: bool) -> StageContents:
         own = self.ops[start:stop]
         results = self.results if last else []
-        remade = self.makers([*(value for step in own for value in step.inputs), *results], self.checks * first)
+        checks = self.checks if first else []
+        remade = self.makers([*(value for step in own for value in step.inputs), *results], checks)
         steps = sorted(remade + own, key=lambda step: step.index)
         read = {value for step in steps for value in step.inputs} | set(results)
-        sent = (
-            [Crossing(value, self.last_grad.get(value) == stop) for value in results] if last else self.crossing(stop)
-        )
+        if last:
+            sent = [Crossing(value, self.last_grad.get(value) == stop) for value in results]
+        else:
+            sent = self.crossing(stop)
         return StageContents(steps, self.crossing(start), sent, [v for v in self.tape.inputs if v in read])
 
     def form(self, start: int, stop: int) -> Hashable:
@@ -150,9 +152,7 @@ class Dataflow:
                     touched[value.storage].append(at)
                 # A copy that is sent is dense, so an op that would have copied it returns an alias.
                 loose = self.written and value in self.born and not value.spec.dense
-                if loose and any(
-                    out.storage in self.written and out.storage is not value.storage for out in step.outputs
-                ):
+                if loose and self.written & {out.storage for out in step.outputs if out.storage is not value.storage}:
                     valid[self.born[value] + 1 : at + 1] = False
                 local = value.producer is not None and value.producer.is_stage_local
                 if value in self.born and (local or step.op.startswith("as_strided")):
@@ -177,7 +177,8 @@ class Dataflow:
         return valid
 
     def _cheap(self, steps: list[Step]) -> set[Step]:
-        behind: dict[Step, int] = {}
+        """The steps that each stage makes again for itself, so that their results need not be sent."""
+        behind: dict[Step, int] = {}  # for each, how many steps it takes to make it again
         for step in steps:
             if any(value.producer is not None and value.producer not in behind for value in step.inputs):
                 continue
@@ -186,11 +187,8 @@ class Dataflow:
                 continue
             is_view = bool(step.outputs) and all(value.storage.kind != "activation" for value in step.outputs)
             weighted = any(value.requires_grad or value.storage.kind == "param" for value in values)
-            if (
-                is_view
-                or step.is_stage_local
-                or not (weighted or _is_heavy(step) or not (step.outputs or step.is_guard))
-            ):
+            only_has_effects = not (step.outputs or step.is_guard)
+            if is_view or step.is_stage_local or not (weighted or only_has_effects or _is_heavy(step)):
                 count = 1 + sum(behind[value.producer] for value in step.inputs if value.producer)
                 if count <= MOST_REMADE:
                     behind[step] = count

@@ -79,7 +79,7 @@ class Deferral:
 
 
 class _Tap(torch.autograd.Function):
-    """Passes a layer's output through, and answers for its weight."""
+    """Passes a layer's output through. In backward it computes the weight's gradient, or puts that off."""
 
     @staticmethod
     def forward(ctx: Any, output: Any, source: Any, weight: Any, gradient: Gradient, deferral: Deferral) -> Any:
@@ -104,15 +104,26 @@ def _add_gradient(gradient: Gradient, weight: torch.Tensor, operands: list[torch
 
 
 def _gradient(func: Any, args: tuple[Any, ...]) -> Gradient:
-    options = (*args[3:], *(1, 0, 1, 1)[len(args[3:]) :]) if func in _CONVOLUTIONS else ()
+    defaults = 1, 0, 1, 1  # of a convolution's stride, padding, dilation and groups
+    options = (*args[3:], *defaults[len(args[3:]) :]) if func in _CONVOLUTIONS else ()
 
     def convolution(source: torch.Tensor, weight: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
         axes, like_weight = weight.dim() - 2, grad.new_empty(1).expand(weight.shape)  # a sharded one has no data now
         stride, padding, dilation = ([each] * axes if isinstance(each, int) else each for each in options[:3])
-        return torch.ops.aten.convolution_backward(
-            *(grad, source, like_weight, None, stride, padding, dilation),
-            *(False, [0] * axes, options[3], [False, True, False]),
-        )[1].to(weight.dtype)
+        _, of_weight, _ = torch.ops.aten.convolution_backward(
+            grad,
+            source,
+            like_weight,
+            bias_sizes=None,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            transposed=False,
+            output_padding=[0] * axes,
+            groups=options[3],
+            output_mask=[False, True, False],
+        )
+        return of_weight.to(weight.dtype)
 
     def product(source: torch.Tensor, weight: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
         rows, grads = source.reshape(-1, source.shape[-1]), grad.reshape(-1, grad.shape[-1])

@@ -116,7 +116,8 @@ class StageLiveness(Liveness):
     def accumulate(self, leaf: Value, grad: Live, spec: TensorSpec) -> None:
         if leaf in self._late:
             return self.ledger.release(grad)
-        self._grads += leaf.spec.nbytes * (leaf.storage.kind == "param")
+        if leaf.storage.kind == "param":
+            self._grads += leaf.spec.nbytes
         self._finished.append(leaf)
         super().accumulate(leaf, grad, spec)
         if (summed := self._summed.get(leaf, 0)) > leaf.spec.nbytes:

@@ -41,15 +41,14 @@ def planned_stages(costed: CostedOps, layout: Layout) -> list[PlannedStage]:
     """The planner's stages in terms of the tape's steps and the model's names."""
     ops, stages = costed.flow.ops, []
     for at, (start, stop) in enumerate(itertools.pairwise(layout.cuts)):
+        regions = layout.options[at].regions
         stages.append(
             PlannedStage(
                 rank=int(layout.pricing.events.placement[at]),
                 start=ops[start].index if at else 0,
                 cut=costed.outline.cut_name(start),
                 state=costed.homes.names([(start, stop)]),
-                regions=tuple(
-                    (ops[first].index, ops[last - 1].index + 1) for first, last in layout.options[at].regions
-                ),
+                regions=tuple((ops[first].index, ops[last - 1].index + 1) for first, last in regions),
             )
         )
     return stages
@@ -74,7 +73,8 @@ def place(ops: Sequence[tuple[str, str]], planned: Sequence[PlannedStage | Stage
     count, steps = len(flow.ops), flow.tape.steps
     keys = _keys((step.module, step.op) for step in steps)
     found = {key: flow.position[step] for key, step in zip(keys, steps, strict=True) if step in flow.position}
-    # A module whose ops all have other names now, as a head has that is not taken in pieces, is still in its place.
+    # A module may run quite other ops in this trace, as a head does that was planned in pieces and now runs whole.
+    # It is then found by its name alone.
     planned_keys = _keys(ops)
     known = {module for module, _, _ in found.keys() & set(planned_keys)}
     renamed = {step.module: flow.position[step] for step in reversed(flow.ops) if step.module not in known}

@@ -42,11 +42,10 @@ class ShardedStage:
         """`half` is the simulation with the weights' gradients put off, or the same one."""
         run, running = self._run, self._running
         sharded_sums = running.regathers or not running.accumulates
-        grads = (
-            sum(size.grads for size in self._sizes) // running.shards
-            if sharded_sums
-            else plain.early_grads + plain.late_grads
-        )
+        if sharded_sums:
+            grads = sum(size.grads for size in self._sizes) // running.shards
+        else:
+            grads = plain.early_grads + plain.late_grads
         own = max(moment.peak for moment in run.backward_moments) if run.backward_moments else plain.backward
         extra = max(plain.backward - max(own, plain.held + plain.output_grads), 0)
 
@@ -57,19 +56,17 @@ class ShardedStage:
             last = self._backward(moments, end, first, gathers, reduces, scatters=True)
             return max(usual, last - (running.others_waiting * plain.held if gathers and reduces else 0))
 
-        whole = [peak(run.backward_moments, run.at_the_end, first) + extra for first in (True, False)]
-        inputs = peak(half.backward_moments, half.at_the_end, False, reduces=False) + extra
-        weights = [peak(half.weight_moments, 0, first, gathers=False) for first in (True, False)]
+        inputs = peak(half.backward_moments, half.at_the_end, first=False, reduces=False) + extra
         return plain._replace(
             early_grads=0,
             late_grads=grads + self._lingering,
             forward=self._forward(plain.forward),
-            first_backward=whole[0],
-            backward=whole[1],
+            first_backward=peak(run.backward_moments, run.at_the_end, first=True) + extra,
+            backward=peak(run.backward_moments, run.at_the_end, first=False) + extra,
             first_input=inputs,
             input=inputs,
-            first_weight=weights[0],
-            weight=weights[1],
+            first_weight=peak(half.weight_moments, 0, first=True, gathers=False),
+            weight=peak(half.weight_moments, 0, first=False, gathers=False),
         )
 
     def _blocks_read(self, values: Sequence[Value]) -> list[int]:
@@ -130,7 +127,8 @@ class ShardedStage:
             held, previous = held - fresh[unit], size.grads
             reducing = size.grads // running.shards + (0 if self._run.on_gpu else size.grads)
             peak = max(peak, beside + held + reducing + self._last_gradient(unit, summed=adds))
-            held += size.grads // running.shards if first or adds else 0
+            if first or adds:
+                held += size.grads // running.shards
 
         def next_buffer() -> int:
             return self._weights(entered - 1) if gathers else 0
@@ -143,8 +141,9 @@ class ShardedStage:
                 reduce(left, moment.before + next_buffer())
             while entered > min(blocks, default=entered):
                 entered -= 1
-                held += self._weights(entered) if gathers else 0
-                peak = max(peak, moment.before + held + (self._weights(entered) if gathers else 0))
+                gathered = self._weights(entered) if gathers else 0
+                held += gathered
+                peak = max(peak, moment.before + held + gathered)  # the weights, and the buffer that they came in
             peak = max(peak, moment.peak + held + next_buffer())
             for value in moment.finished if self._widens or not adds else ():
                 if value.storage in self._unit_of:

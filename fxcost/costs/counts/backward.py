@@ -32,7 +32,7 @@ class Replay(NamedTuple):
         """Each step, with how many of its calls run."""
         for step in self.steps:
             cut = self.stops_early and step is self.steps[-1]
-            yield step, step.effect.last_save[0] if cut else len(step.effect.calls)
+            yield step, step.effect.last_save.calls if cut else len(step.effect.calls)
 
 
 Action = BackwardStep | Replay
@@ -44,10 +44,6 @@ def seeds_of(tape: Tape) -> list[Value]:
     return list(dict.fromkeys(value for value in values if value.requires_grad and tape.grad))
 
 
-def seed_layout(value: Value) -> TensorSpec:
-    return value.spec if value.spec.dense else TensorSpec.contiguous(value.spec.shape, value.spec.dtype)
-
-
 def backward_pass(steps: Sequence[Step], seeds: Sequence[Value], regions: Regions | None = None) -> list[Action]:
     """A value that none of `steps` makes is a leaf. `regions` replaces the steps' own, where given."""
     regions = regions or {}
@@ -55,7 +51,7 @@ def backward_pass(steps: Sequence[Step], seeds: Sequence[Value], regions: Region
     for step in steps:
         for region in regions.get(step, step.regions):
             members.setdefault(region, []).append(step)
-    grads = {value: seed_layout(value) for value in seeds}
+    grads = {value: value.spec.densified() for value in seeds}
     actions: list[Action] = []
     for step in reversed(steps):
         incoming = tuple((at, grads.pop(value)) for at, value in enumerate(step.outputs) if value in grads)
@@ -63,7 +59,7 @@ def backward_pass(steps: Sequence[Step], seeds: Sequence[Value], regions: Region
             continue
         effect = probe_backward(step.effect, incoming)
         for depth, region in enumerate(regions.get(step, step.regions)):
-            if region in members and (region.reentrant or step.effect.last_save[0] >= 0):
+            if region in members and (region.reentrant or step.effect.saves):
                 actions.append(_replay(region, depth, members.pop(region), regions))
         sums: list[OpCall | None] = []
         for value, grad in zip(step.inputs, effect.grads, strict=True):
@@ -84,7 +80,7 @@ def _sum(first: TensorSpec, second: TensorSpec) -> OpCall:
 def _replay(region: Region, depth: int, steps: list[Step], regions: Regions) -> Replay:
     if region.reentrant:
         return Replay(region, depth, tuple(steps), False)
-    last = max(at for at, step in enumerate(steps) if step.effect.last_save[0] >= 0)
+    last = max(at for at, step in enumerate(steps) if step.effect.saves)
     inner = regions.get(steps[last], steps[last].regions)[depth + 1 : depth + 2]
     if not inner:
         return Replay(region, depth, tuple(steps[: last + 1]), True)

@@ -16,7 +16,7 @@ from fxcost.costs.counts.work import Work
 from fxcost.errors import FxcostWarning
 from fxcost.ir import graph_ops
 from fxcost.ir.signatures import ArgumentBuilder
-from fxcost.ir.specs import OpCall, TensorSpec
+from fxcost.ir.specs import OpCall
 from fxcost.ir.tape import Step, Tape
 from fxcost.probing import stand_ins
 from fxcost.probing.inference import with_tensors
@@ -85,7 +85,7 @@ class Counter:
         if name not in self._rules:
             return Counted(call, count(call))
         with internals.clean_slate():
-            args, kwargs = with_tensors(call, _meta, torch.device("meta"))
+            args, kwargs = with_tensors(call, lambda spec: spec.empty("meta"), torch.device("meta"))
             return Counted(call, apply_formula(name, self._rules[name], args, kwargs).forward)
 
     def _step_rule(self, step: Step) -> Stated | None:
@@ -98,9 +98,8 @@ class Counter:
             self._stated[step.effect] = None
             if formula:
                 with internals.clean_slate():
-                    args, kwargs = ArgumentBuilder([_meta(value.spec) for value in step.inputs])(
-                        step.effect.signature.arguments
-                    )
+                    tensors = [value.spec.empty("meta") for value in step.inputs]
+                    args, kwargs = ArgumentBuilder(tensors)(step.effect.signature.arguments)
                     args = args[1:] if isinstance(step.func, graph_ops.Opaque) else args
                     self._stated[step.effect] = apply_formula(step.op, formula, args, kwargs)
         return self._stated[step.effect]
@@ -137,10 +136,6 @@ def warn_of_unknown(unknown: Mapping[str, int]) -> None:
             FxcostWarning,
             stacklevel=2,
         )
-
-
-def _meta(spec: TensorSpec) -> torch.Tensor:
-    return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device="meta")
 
 
 def _opaque_call(op: Any, step: Step) -> OpCall:

@@ -54,7 +54,9 @@ def user_rules(for_this_call: Mapping[Any, Callable[..., Any]] | None) -> dict[A
 
 def key_of(op: Any) -> Any:
     if isinstance(op, str):
-        return op if "::" in op else op.replace(".", "::", 1) if "." in op else f"aten::{op}"
+        if "::" in op:
+            return op
+        return op.replace(".", "::", 1) if "." in op else f"aten::{op}"
     if not callable(op):
         raise UsageError(f"{op!r} is no op. Give an operator, a function, an autograd.Function or a module class.")
     return internals.operator_name(op) or op

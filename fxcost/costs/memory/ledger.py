@@ -36,7 +36,8 @@ class Ledger:
 
     def allocate(self, nbytes: int, category: int, label: str) -> Live:
         """A new storage with one holder."""
-        live = Live(nbytes, -(-nbytes // self._unit) * self._unit, category, label, len(self._all), len(self.points))
+        size = -(-nbytes // self._unit) * self._unit
+        live = Live(nbytes, size, category, label, born=len(self._all), first_point=len(self.points))
         self._all.append(live)
         self.total += live.size
         self._by_category[category] += live.size

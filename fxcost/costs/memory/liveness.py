@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
-from fxcost.costs.counts.backward import Action, BackwardStep, Replay, backward_pass, seed_layout
+from fxcost.costs.counts.backward import Action, BackwardStep, Replay, backward_pass
 from fxcost.costs.memory import ledger as categories
 from fxcost.costs.memory.ledger import ACTIVATIONS, GRADS, TEMPORARIES, Ledger, Live
 from fxcost.costs.memory.optimizers import Optimizer, as_stepped, optimizer_cost
@@ -95,10 +95,17 @@ class Liveness:
             return sum(value.storage.nbytes for value in self.state if value.storage.kind == kind)
 
         grads = sum(as_stepped(self._stepper, value.spec).nbytes for value in self.trained)
-        return Memory(total("param"), total("buffer"), grads, sum(self.optimizer.state), self.saved, self.ledger.peak)
+        return Memory(
+            params=total("param"),
+            buffers=total("buffer"),
+            grads=grads,
+            optimizer=sum(self.optimizer.state),
+            saved=self.saved,
+            peak=self.ledger.peak,
+        )
 
     def forward(self) -> None:
-        self._caller += self._run_forward(self._steps, "forward", 0, False)
+        self._caller += self._run_forward(self._steps, "forward", depth=0, stops_early=False)
         charged: set[Live] = set()
         for holder, kept in self._kept.items():
             step = holder if isinstance(holder, Step) else self._externals[holder][0]
@@ -113,7 +120,7 @@ class Liveness:
     def backward(self) -> None:
         ledger = self.ledger
         for value in self._seeds:
-            spec = seed_layout(value)
+            spec = value.spec.densified()
             self._caller.append(ledger.allocate(spec.nbytes, TEMPORARIES, "gradient of an output"))
             self._pending[value] = ledger.hold(self._caller[-1]), spec
         last_of = {
@@ -121,7 +128,7 @@ class Liveness:
             for action in self.actions
             if isinstance(action, BackwardStep)
             for region in self._regions_of(action.step)
-            if region.reentrant or action.step.effect.last_save[0] >= 0
+            if region.reentrant or action.step.effect.saves
         }
         for action in self.actions:
             if isinstance(action, Replay):
@@ -150,7 +157,8 @@ class Liveness:
         for block, nbytes in effect.events:
             if nbytes != FREED:
                 held[block] = ledger.allocate(nbytes, TEMPORARIES, f"{step.name} (backward)")
-                self.by_step[step].gradient += nbytes if block in returned else 0
+                if block in returned:
+                    self.by_step[step].gradient += nbytes
             elif block in held:
                 ledger.release(held.pop(block))
         grads = [
@@ -176,8 +184,9 @@ class Liveness:
         self._mark("backward", step)
 
     def _sums_in_place(self, first: Live, spec: TensorSpec, total: TensorSpec) -> bool:
-        """Autograd adds onto a dense gradient that nothing else holds. Under a dispatch mode it does not, and that is
-        how a CPU's memory is checked, so there the sum is taken to be a new tensor.
+        """Whether autograd adds a second gradient onto the first, as it does if nothing else holds a dense one.
+
+        Under a dispatch mode it makes a new tensor. A CPU's memory is checked under such a mode, so there we do too.
         """
         return self.on_gpu and first.holders == 1 and spec.dense and spec.dtype == total.dtype
 
@@ -186,7 +195,7 @@ class Liveness:
         ledger, label = self.ledger, f"gradient of {leaf.name or 'an input'}"
         if self._grads_exist and leaf.storage.kind == "param":
             return ledger.release(grad)
-        strides = zip(spec.shape, spec.stride, seed_layout(leaf).stride, strict=True)
+        strides = zip(spec.shape, spec.stride, leaf.spec.densified().stride, strict=True)
         shared = grad.holders > 1 and grad.nbytes == spec.nbytes
         if leaf.storage.kind == "param" and (summed := as_stepped(self._stepper, leaf.spec)) != leaf.spec:
             ledger.allocate(summed.nbytes, GRADS, label)
@@ -255,7 +264,10 @@ class Liveness:
             # A stage's steps can skip some of the tape's.
             for end in [end for end in due if end <= step.index] if step.index > clock + 1 else (step.index,):
                 for item in due.pop(end, ()):
-                    self._let_go(item) if isinstance(item, Step) else ledger.release(item)
+                    if isinstance(item, Step):
+                        self._let_go(item)
+                    else:
+                        ledger.release(item)
             clock = step.index
             while casts and not step.sets_autocast:
                 ledger.release(casts.popitem()[1])
@@ -263,7 +275,7 @@ class Liveness:
             if inner and self._externals.get(inner[0], (None,))[0] is step:
                 lives = (self._live.get(value.storage) for value in self._externals[inner[0]][1])
                 self._kept[inner[0]] = {at: ledger.hold(live) for at, live in enumerate(lives) if live and live.holders}
-            stop = step.effect.last_save[1] if stops_early and step is steps[-1] else None
+            stop = step.effect.last_save.events if stops_early and step is steps[-1] else None
             for value, live in self._forward_step(step, not inner, casts, stop):
                 due[self._ends[value]].append(live)
                 if value.stored and self._eager and phase == "forward":
@@ -277,7 +289,8 @@ class Liveness:
         for end, items in due.items():
             for item in items:
                 if isinstance(item, Step):
-                    self._let_go(item) if end < math.inf else None
+                    if end < math.inf:
+                        self._let_go(item)
                 elif end < math.inf and phase == "forward":
                     ledger.release(item)
                 else:

@@ -19,13 +19,13 @@ class _Kind(NamedTuple):
 
 
 _KINDS = {
-    "sgd": _Kind(0, 1, 3),
-    "sgd-momentum": _Kind(1, 3, 8),
-    "adam": _Kind(2, 7, 18),
-    "adamw": _Kind(2, 8, 20),
-    "adafactor": _Kind(0, 14, 16),
-    "adam-8bit": _Kind(0, 1, 3),
-    "adamw-8bit": _Kind(0, 1, 3),
+    "sgd": _Kind(states=0, kernels=1, passes=3),
+    "sgd-momentum": _Kind(states=1, kernels=3, passes=8),
+    "adam": _Kind(states=2, kernels=7, passes=18),
+    "adamw": _Kind(states=2, kernels=8, passes=20),
+    "adafactor": _Kind(states=0, kernels=14, passes=16),
+    "adam-8bit": _Kind(states=0, kernels=1, passes=3),
+    "adamw-8bit": _Kind(states=0, kernels=1, passes=3),
 }
 _FORMS = ("auto", "loop", "foreach", "fused")
 _TENSORS_A_LAUNCH = 36  # how many tensors one multi-tensor kernel takes
@@ -108,7 +108,7 @@ def summing_warnings(optimizer: Optimizer | None, params: Sequence[TensorSpec], 
 def optimizer_cost(optimizer: Optimizer | None, params: Sequence[TensorSpec], device_kind: str) -> OptimizerCost:
     """`params` are those that get a gradient, in the model's order."""
     if optimizer is None or not params:
-        return OptimizerCost((), 0, 0, 0)
+        return OptimizerCost(state=(), temporary=0, traffic=0, kernels=0)
     kind, form = _KINDS[optimizer.name], optimizer.form
     if is_8bit(optimizer):
         form = "loop"

@@ -75,7 +75,7 @@ def convolution_load(call: OpCall, device: Device) -> Load:
     mask = call.arg("output_mask")
     output = call.results[0] if mask is None else call.arg("grad_output")
     forward, input_gradient, weight_gradient = (True, False, False) if mask is None else (False, *mask[:2])
-    passes = forward + input_gradient + weight_gradient
+    passes = [forward, input_gradient, weight_gradient].count(True)
     if call.arg("transposed"):
         image, output, forward, input_gradient = output, image, input_gradient, forward
     outer, inner, taps = weight.shape[0] // groups, weight.shape[1], math.prod(weight.shape[2:])
@@ -87,8 +87,9 @@ def convolution_load(call: OpCall, device: Device) -> Load:
     if call.arg("bias") is not None and device.kind == "cuda":  # cuDNN's result takes its bias in a second kernel
         serial["strided"] = 2 * call.results[0].nbytes / device.bandwidth
     if inner == 1 and groups > 1:
-        factor = "depthwise" + "_backward" * (mask is not None) + "_last" * last
-        memory = {"depthwise_memory" + "_last" * last: streaming}
+        layout = "_last" if last else ""
+        factor = f"depthwise{layout}" if mask is None else f"depthwise_backward{layout}"
+        memory = {f"depthwise_memory{layout}": streaming}
         arithmetic = {factor: passes * 2 * output.numel * taps / device.peak_flops("fp32")}
         return Load(arithmetic, memory, traffic, passes + len(serial), serial, LIBRARY_CALL)
     precision = "tf32" if weight.dtype == torch.float32 else weight.dtype  # cuDNN's default
@@ -96,12 +97,11 @@ def convolution_load(call: OpCall, device: Device) -> Load:
         serial["padding"] = 2 * streaming
     if device.kind == "cuda":
         outer, inner = round_up(outer, 8), round_up(inner, 8 if inner > 4 else 4)
-    products = (
-        forward * _tiled_seconds(groups, positions, outer, inner * taps, precision, device),
-        input_gradient * _tiled_seconds(groups, positions, inner, outer * taps, precision, device),
-        weight_gradient * _tiled_seconds(groups, outer, inner * taps, positions, precision, device),
-    )
-    arithmetic = {"convolution" if groups == 1 else "grouped": sum(products), "weight_gradient": products[2]}
+    for_output = _tiled_seconds(groups, positions, outer, inner * taps, precision, device) if forward else 0.0
+    for_input = _tiled_seconds(groups, positions, inner, outer * taps, precision, device) if input_gradient else 0.0
+    for_weight = _tiled_seconds(groups, outer, inner * taps, positions, precision, device) if weight_gradient else 0.0
+    factor = "convolution" if groups == 1 else "grouped"
+    arithmetic = {factor: for_output + for_input + for_weight, "weight_gradient": for_weight}
     if not last:
         serial["layout" if taps > 1 else "layout_1x1"] = 2 * streaming
     if device.kind == "cpu":
@@ -132,12 +132,11 @@ def attention_load(call: OpCall, device: Device) -> Load:
     seconds = 2 * macs / device.peak_flops(query.dtype)
     arithmetic = {
         "attention": seconds,
-        "attention_backward": seconds * backward,
+        "attention_backward": seconds if backward else 0.0,
         "scores": _SCORE_FLOPS * scores / device.peak_flops("fp32"),
     }
-    return Load(
-        arithmetic, {"attention_memory": traffic / device.bandwidth}, traffic, 3 if backward else 1, host=LIBRARY_CALL
-    )
+    memory = {"attention_memory": traffic / device.bandwidth}
+    return Load(arithmetic, memory, traffic, kernels=3 if backward else 1, host=LIBRARY_CALL)
 
 
 def recurrent_load(call: OpCall, macs: int, device: Device) -> Load:

@@ -56,7 +56,7 @@ def signature_of(call: OpCall, device: Device) -> str:
     named = (f"{name}={_text(value)}" for name, value in sorted(call.kwargs) if name not in ("device", "pin_memory"))
     text = f"{call.op}({', '.join([*map(_text, call.args), *named])})"
     on_tf32 = any(matmul_precision(spec.dtype, device) == "tf32" for spec in call.inputs)
-    return text + " tf32" * on_tf32
+    return f"{text} tf32" if on_tf32 else text
 
 
 def optimizer_signature(optimizer: Optimizer, cost: OptimizerCost) -> str:

@@ -45,19 +45,20 @@ def stretches(steps: Iterable[Calls]) -> list[list[Calls]]:
 
     One ends where the host reads a value from the device, and holds no more launches than CUDA's queue does.
     """
-    known: dict[int, tuple[int, bool]] = {}
+    launches: dict[int, int] = {}  # by the id of a step's calls, which equal steps share
+    reads_back: dict[int, bool] = {}
     runs: list[list[Calls]] = [[]]
     for calls in steps:
-        if id(calls) not in known:
-            launches = sum(map(_launches, calls))
-            known[id(calls)] = launches, any(synchronises(each.call) for each in calls)
-        if known[id(calls)][0]:
+        if id(calls) not in launches:
+            launches[id(calls)] = sum(map(_launches, calls))
+            reads_back[id(calls)] = any(synchronises(each.call) for each in calls)
+        if launches[id(calls)]:
             runs[-1].append(calls)
-        if known[id(calls)][1]:
+        if reads_back[id(calls)]:
             runs.append([])
     found = []
     for run in filter(None, runs):
-        parts = min(math.ceil(sum(known[id(calls)][0] for calls in run) / _QUEUE_DEPTH), len(run))
+        parts = min(math.ceil(sum(launches[id(calls)] for calls in run) / _QUEUE_DEPTH), len(run))
         found += [run[len(run) * part // parts : len(run) * (part + 1) // parts] for part in range(parts)]
     return found
 
@@ -115,17 +116,17 @@ def step_times(
     exposures = forward_exposure, backward_exposure, backward_exposure
     waiting = _forward_waiting(steps, forward, totals, forward_exposure)
 
-    timings, known = [], {}
+    timings, known, families = [], {}, {}
     uses: collections.Counter[tuple[float, ...]] = collections.Counter()
     for *directions, waited in zip(forward, backward, recompute, waiting, strict=True):
         key = (*map(id, directions), waited)
         if key not in known:
-            known[key] = _timing(list(map(totals, directions)), exposures, waited)
-        timings.append(known[key][0])
+            known[key], families[key] = _timing(list(map(totals, directions)), exposures, waited)
+        timings.append(known[key])
         uses[key] += 1
     by_family: dict[str, float] = collections.defaultdict(float)
     for key, count in uses.items():
-        for family, seconds in known[key][1].items():
+        for family, seconds in families[key].items():
             by_family[family] += count * seconds
     return StepTimes(tuple(timings[turn] for turn in last_turns.values()), backward_exposure, dict(by_family))
 
@@ -192,4 +193,5 @@ def _timing(directions: list[_Totals], exposures: Sequence[float], waited: float
             bound = "launch" if launching > time.kernel + time.communication else time.bound
             longest = max(longest, (time.kernel + time.communication + launching, bound))
     traffic = sum(time.traffic for each in directions for time in each.times)
-    return Timing(seconds[0], seconds[1], seconds[2], longest[1], measured, traffic), by_family
+    (forward, backward, recompute), (_, bound) = seconds, longest
+    return Timing(forward, backward, recompute, bound=bound, measured=measured, traffic=traffic), by_family

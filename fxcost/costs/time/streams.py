@@ -65,7 +65,7 @@ def stream_load(call: OpCall, device: Device) -> Load:
         return Load({}, {}, 0, host=host)
     last = channels_last(max(inputs + results, key=stored_bytes))
     if family in ("batch_norm", "pooling"):
-        factor = family + "_last" * last
+        factor = f"{family}_last" if last else family
     elif family in ("pointwise", "transcendental", "random"):
         factor = _access(inputs, results[0])
     else:

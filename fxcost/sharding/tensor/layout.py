@@ -37,6 +37,8 @@ class Layout:
 
 
 class Structure:
+    """Which steps read each value of a tape, which values are weights, and what must stay whole."""
+
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self.readers: dict[Value, list[Step]] = defaultdict(list)
@@ -44,9 +46,8 @@ class Structure:
         for step in tape.steps:
             for value in step.inputs:
                 self.readers[value].append(step)
-            from_state = all(
-                v in self.weights or (v.storage.kind in STATE_KINDS and not v.producer) for v in step.inputs
-            )
+            others = (value for value in step.inputs if value not in self.weights)
+            from_state = all(value.storage.kind in STATE_KINDS and not value.producer for value in others)
             if from_state and not self.weights.isdisjoint(step.inputs):
                 self.weights.update(step.outputs)
         # A share is a copy, so a write to it would not reach the tensor's other views, or the model's state.

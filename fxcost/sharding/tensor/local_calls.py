@@ -61,7 +61,7 @@ def _resized(
 ) -> Sequence[Value] | None:
     calls = [call for call in step.effect.calls if name_of(call) != "alias"]
     names = {name_of(call) for call in calls}
-    if step.effect.writes or hasattr(step.func, "owner") or not (calls and isinstance(placed, Split)):
+    if step.effect.writes or step.has_own_backward or not (calls and isinstance(placed, Split)):
         return None
     if names & RESHAPES and names <= RESHAPES | {"clone"} and x.spec.dtype == step.outputs[0].spec.dtype:
         return [draft.call(torch.reshape, x, shapes[0])]

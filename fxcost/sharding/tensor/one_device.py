@@ -63,7 +63,7 @@ def _read_as(layout: Layout, step: Step, value: Value) -> Placement:
 def _bias_of(layout: Layout, step: Step) -> Value | None:
     """That of a product whose sum is partial, which is added after the sum."""
     args = step.arguments()[0] if step in layout.partial and step.func in BIASED else ()
-    return args[BIASED[step.func][2]] if len(args) == 3 else None
+    return args[BIASED[step.func].bias] if len(args) == 3 else None
 
 
 class _Builder:
@@ -142,7 +142,8 @@ class _Builder:
         if step.func is functional.embedding:
             part = draft.call(vocabulary.partial_embedding, *local.values(), size, named_arguments(step)["padding_idx"])
         elif bias:
-            source, matrix = (local[step.arguments()[0][at]] for at in BIASED[step.func][:2])
+            (args, _), positions = step.arguments(), BIASED[step.func]
+            source, matrix = local[args[positions.input]], local[args[positions.weight]]
             part = draft.call(functional.linear if step.func is functional.linear else torch.mm, source, matrix)
         else:
             part = draft.add(step.func, step.effect.signature.arguments, list(local.values()))[0]
@@ -154,12 +155,10 @@ class _Builder:
             total = draft.call(graph_ops.apply_of(conversions.AllReduce), part, size)
         if bias is None:
             return total
-        cast = (
-            local[bias]
-            if bias.spec.dtype == total.spec.dtype
-            else draft.call(torch.Tensor.to, local[bias], total.spec.dtype)
-        )
-        return draft.call(torch.add, total, cast)
+        own_bias = local[bias]
+        if bias.spec.dtype != total.spec.dtype:
+            own_bias = draft.call(torch.Tensor.to, own_bias, total.spec.dtype)
+        return draft.call(torch.add, total, own_bias)
 
     def _loss(self, draft: Draft, step: Step, local: Mapping[Value, Value]) -> Value:
         given, logits = named_arguments(step), step.inputs[0]
@@ -177,9 +176,8 @@ class _Builder:
         """The value as `reader` takes it. `in_parts` says that the reader gives it only a part of its gradient."""
         have, own = self._placed.get(value, SAME), self._local.get(value, value)
         in_parts = in_parts and value.requires_grad
-        left_in_parts = value in self._summed or (
-            value.producer in self._shared and value.producer not in self._layout.reads
-        )
+        summed_further_back = value.producer in self._shared and value.producer not in self._layout.reads
+        left_in_parts = value in self._summed or summed_further_back
         if have == wanted and (have != SAME or not value.requires_grad or in_parts == left_in_parts):
             return own
         key = value, wanted, in_parts

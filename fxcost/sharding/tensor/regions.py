@@ -24,8 +24,21 @@ from fxcost.sharding.tensor.solving import Solution, solve
 _FUSED = (2, 3, 4, 6)  # equal sections of one weight, as of gate and up, or of q, k and v
 _NARROWEST = 8  # a product with fewer columns than an eighth of its rows, such as an adapter's first, opens no region
 _DEEPEST = 40  # steps between a weight and the place where its result is wanted
-# For a product with a bias: the positions of its input, its weight and its bias, and the weight's axis that is summed.
-BIASED = {functional.linear: (0, 1, 2, 1), torch.addmm: (1, 2, 0, 0)}
+
+
+class BiasedProduct(NamedTuple):
+    """Where a product with a bias has each operand among its arguments."""
+
+    input: int
+    weight: int
+    bias: int
+    summed_axis: int  # of the weight
+
+
+BIASED = {
+    functional.linear: BiasedProduct(input=0, weight=1, bias=2, summed_axis=1),
+    torch.addmm: BiasedProduct(input=1, weight=2, bias=0, summed_axis=0),
+}
 
 
 class Obstacle(NamedTuple):
@@ -50,8 +63,8 @@ def find_regions(structure: Structure, size: int, refused: Collection[Effect]) -
 
 def _is_wide(step: Step, structure: Structure) -> bool:
     source = next(value for value in step.inputs if value not in structure.weights)
-    shapes = source.spec.shape, step.outputs[0].spec.shape
-    return all(shapes) and _NARROWEST * shapes[1][-1] >= shapes[0][-1]
+    before, after = source.spec.shape, step.outputs[0].spec.shape
+    return bool(before and after) and _NARROWEST * after[-1] >= before[-1]
 
 
 def _region_from(
@@ -132,9 +145,8 @@ class _Region:
                 return all(each == SAME for each in given[1:])
             if self._close(step, given):
                 return True
-            if (solution := solve(step.effect, given, self._size)) and self._adopt(
-                step, solution, _DEEPEST
-            ) is not None:
+            solution = solve(step.effect, given, self._size)
+            if solution and self._adopt(step, solution, _DEEPEST) is not None:
                 return True
         # What takes no gradient from it, such as an accuracy, can have it gathered.
         ends_the_gradient = not any(value.requires_grad for value in step.outputs)
@@ -159,10 +171,10 @@ class _Region:
             return False
         at = step.inputs.index(matrix)
         if step.func in BIASED and not step.arguments()[1]:
-            source = step.arguments()[0][BIASED[step.func][0]]
+            source = step.arguments()[0][BIASED[step.func].input]
             if self.layout.placed.get(source) != Split(len(source.spec.shape) - 1):
                 return False
-            inputs = (*given[:at], Split(BIASED[step.func][3]), *given[at + 1 :])
+            inputs = (*given[:at], Split(BIASED[step.func].summed_axis), *given[at + 1 :])
         elif solution := solve(step.effect, given, self._size, free=[at], summing=True):
             inputs = solution.inputs
         else:
@@ -206,9 +218,8 @@ class _Region:
         free, wanted = None, split
         if structure.matrix_of(step) and split.dim == len(value.spec.shape) - 1:
             free, wanted = [at for at, each in enumerate(step.inputs) if each in structure.weights], Split(split.dim)
-        solution = solve(
-            step.effect, self._given(step), self._size, free=free, wanted=(step.outputs.index(value), wanted)
-        )
+        position = step.outputs.index(value)
+        solution = solve(step.effect, self._given(step), self._size, free=free, wanted=(position, wanted))
         if solution is None:
             return False
         before = self.layout.copy()

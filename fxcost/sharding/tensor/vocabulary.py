@@ -81,10 +81,10 @@ def loss_by_tokens(
     logits: Tensor, labels: Tensor, weight: Tensor | None, share: tuple[int, int, int], ignored: int, reduction: str
 ) -> Tensor:
     """A reduced `cross_entropy` of this device's rows of logits, and all the labels."""
-    own = functional.cross_entropy(
-        logits, TakeShare.apply(labels, *share), weight, ignore_index=ignored, reduction="sum"
-    )
-    total, kept = AllReduce.apply(own, share[0]), labels != ignored
+    size, dim, outer = share
+    own_labels = TakeShare.apply(labels, size, dim, outer)
+    own = functional.cross_entropy(logits, own_labels, weight, ignore_index=ignored, reduction="sum")
+    total, kept = AllReduce.apply(own, size), labels != ignored
     if reduction == "sum":
         return total
     return total / (kept if weight is None else weight[labels * kept] * kept).sum()
