@@ -17,7 +17,7 @@ from fxcost.hardware.store import Store
 from fxcost.ir import annotations
 from fxcost.ir.decisions import agreed
 from fxcost.ir.tape import Step, Tape
-from fxcost.kernels.candidates import Group, candidates_for, groups_of, hottest
+from fxcost.kernels.candidates import SiteGroup, candidates_for, groups_of, hottest
 from fxcost.kernels.fusing import in_place_of, key_of
 from fxcost.kernels.stopwatch import Stopwatch
 from fxcost.kernels.trials import Trial, race, stored_winner, verdict_of
@@ -88,7 +88,7 @@ class SelectKernels(OwnRewrite):
         annotations.put(graph_module, "SelectKernels", tuple(trials))
         return PassResult(graph_module, bool(replacements))
 
-    def _race(self, tape: Tape, groups: list[Group]) -> list[Trial]:
+    def _race(self, tape: Tape, groups: list[SiteGroup]) -> list[Trial]:
         stopwatch, deadline = Stopwatch(torch.device(self._device.kind)), time.monotonic() + self._budget
         trials: list[Trial] = []
         with progress_bar("Compiling and timing") as progress:

@@ -11,7 +11,7 @@ from fxcost.passes.own_rewrite import OwnRewrite
 from fxcost.passes.shape_prop import ShapeProp, with_shapes
 from fxcost.probing.rewriting import rewritten
 from fxcost.records.limits import MAX_RANKS, whole_number
-from fxcost.sharding.tensor.one_device import Weights
+from fxcost.sharding.tensor.one_device import WeightLayout
 from fxcost.sharding.tensor.splitting import split_tensors
 
 
@@ -28,7 +28,7 @@ class ShardTensors(OwnRewrite):
 
     def __init__(self, degree: int, *, by_sequence: bool = True) -> None:
         self.degree, self._by_sequence = whole_number("degree", degree, MAX_RANKS), bool(by_sequence)
-        self.weights: Weights | None = None  # how they already lie, in a run
+        self.weights: WeightLayout | None = None  # how they already lie, in a run
 
     @property
     def options(self) -> dict[str, object]:

@@ -4,6 +4,19 @@ import torch
 from torch import nn
 
 
+class ReverseGradient(torch.autograd.Function):
+    """The gradient reversal layer of domain-adversarial training."""
+
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -ctx.scale * grad, None
+
+
 class UNet(nn.Module):
     def __init__(self, widths=(8, 16, 32)):
         super().__init__()

@@ -27,7 +27,7 @@ _LONGEST = 4096  # items of a container that are looked into
 MISSING = object()
 
 
-class Slot(NamedTuple):
+class StateSlot(NamedTuple):
     """A place that holds one value: an entry of a dict or list, or else an attribute."""
 
     owner: Any
@@ -65,7 +65,7 @@ class Reach:
         self.names, roots, known = set(_ENTRY_POINTS).union(names), list(roots), -1
         while len(self.names) > known:
             known = len(self.names)
-            self.slots: list[Slot] = []
+            self.slots: list[StateSlot] = []
             self.containers: list[Any] = []  # all of whose items count
             self.attributes: list[dict[str, Any]] = []  # to which one that the code names could be added
             self.arrays: list[numpy.ndarray] = []
@@ -103,12 +103,12 @@ class Reach:
         if not isinstance(item, tuple):
             self.containers.append(item)
         if len(item) <= _LONGEST and isinstance(item, dict | list):
-            self._add(Slot(item, key) for key in (item if isinstance(item, dict) else range(len(item))))
+            self._add(StateSlot(item, key) for key in (item if isinstance(item, dict) else range(len(item))))
         elif len(item) <= _LONGEST:
             self._pending += item
 
     def _function(self, function: types.FunctionType) -> None:
-        self._add(Slot(cell, "cell_contents") for cell in function.__closure__ or ())
+        self._add(StateSlot(cell, "cell_contents") for cell in function.__closure__ or ())
         package = str(function.__globals__.get("__name__")).partition(".")[0]
         if package in _MACHINERY and not function.__code__.co_filename.startswith(internals.LAYERS_FOLDER):
             return
@@ -124,7 +124,7 @@ class Reach:
             if base is not torch.nn.Module and (issubclass(base, torch.nn.Module) or _holds_values(base)):
                 own = [name for name in self.names.intersection(vars(base)) if not name.startswith("__")]
                 values = {name for name in own if not hasattr(vars(base)[name], "__get__")}
-                self._add(Slot(base, name) for name in values)
+                self._add(StateSlot(base, name) for name in values)
                 self._pending += [vars(base)[name] for name in self.names.intersection(vars(base)) - values]
 
     def _instance(self, item: object) -> None:
@@ -137,14 +137,14 @@ class Reach:
         counted = (
             name for name, value in own.items() if name in self.names or isinstance(value, bool) or is_number(value)
         )
-        self._add(Slot(own, name) for name in counted if name not in machinery)
+        self._add(StateSlot(own, name) for name in counted if name not in machinery)
         slots = (name for base in type(item).__mro__ for name in vars(base).get("__slots__", ()))
-        self._add(Slot(item, name) for name in slots if not name.startswith("__"))
+        self._add(StateSlot(item, name) for name in slots if not name.startswith("__"))
 
     def _named(self, table: dict[str, Any], names: Iterable[str]) -> None:
-        self._add(Slot(table, name) for name in names if name in table)
+        self._add(StateSlot(table, name) for name in names if name in table)
 
-    def _add(self, slots: Iterable[Slot]) -> None:
+    def _add(self, slots: Iterable[StateSlot]) -> None:
         for slot in slots:
             self.slots.append(slot)
             self._pending.append(slot.get())

@@ -16,7 +16,7 @@ from fxcost.capture.inventory import Inventory
 from fxcost.capture.opaque import evaluate_for_real
 from fxcost.errors import FxcostError, TraceError
 from fxcost.ir import graph_ops, sources, trees
-from fxcost.ir.effects import Effect, NeedsValues, Result, op_label
+from fxcost.ir.effects import Effect, EffectResult, NeedsValues, op_label
 from fxcost.ir.quantised import Quantised
 from fxcost.ir.signatures import Backend, Mode, Signature, allowed_attention, freeze, has_live_numbers
 from fxcost.ir.tape import SHAPE_ONLY, Region, Scope, Source, Step, Storage, Value
@@ -356,7 +356,7 @@ class Recorder:
             self.reads_dynamic_shapes = True  # `unbind` and `split` give as many tensors as the shape says
 
     @staticmethod
-    def _changes(effect: Effect, result: Result) -> bool:
+    def _changes(effect: Effect, result: EffectResult) -> bool:
         """Whether the call changes the input that it returns, unlike `x.contiguous()` with nothing to do."""
         if result.block in effect.writes:
             return True

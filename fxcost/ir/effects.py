@@ -60,7 +60,7 @@ class Wiring(NamedTuple):
     writes: tuple[int, ...] = ()  # positions in `inputs`
 
 
-class Result(NamedTuple):
+class EffectResult(NamedTuple):
     spec: TensorSpec
     requires_grad: bool
     block: int  # the inputs' blocks come first, in order
@@ -77,7 +77,7 @@ class Effect:
     signature: Signature
     stand_in: Callable[..., Any] | None  # what runs in the sandbox in place of the function
     template: Any  # the return value, with a slot for each result
-    results: tuple[Result, ...]  # those returned, then the inputs that it writes to and does not return
+    results: tuple[EffectResult, ...]  # those returned, then the inputs that it writes to and does not return
     returned: int
     calls: tuple[OpCall, ...]
     wiring: tuple[Wiring, ...]  # one for each call

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from fxcost.ir.tape import Region, Step, Tape, Value
+from fxcost.ir.tape import Region, Step, Tape, Value, lineage
 
 FEWEST_BLOCKS = 12  # of one list, below which there is little to leave out
 LONGEST_PERIOD = 8  # blocks, where several kinds take turns
@@ -72,7 +72,7 @@ def _longest_list(tape: Tape) -> dict[str, int]:
     lists: dict[str, dict[str, int]] = defaultdict(dict)
     first = {step.module: step.index for step in reversed(tape.steps)}
     for module, index in sorted(first.items(), key=lambda item: item[1]):
-        for path in itertools.accumulate(module.split("."), "{}.{}".format):
+        for path in lineage(module):
             parent, _, name = path.rpartition(".")
             if name.isdigit():
                 lists[parent].setdefault(path, index)

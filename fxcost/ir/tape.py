@@ -1,7 +1,8 @@
 """A forward pass as a flat list of steps. Every pass reads this, whichever front end made the graph."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -63,6 +64,11 @@ class Scope(NamedTuple):
     type: Any  # a class, or its name in a graph made elsewhere
     parent: "Scope | None"
     call: int = 0  # how many calls of this module came before
+
+
+def lineage(path: str) -> Iterator[str]:
+    """The module and those above it, outermost first, the model itself left out: "a.b" gives "a" and "a.b"."""
+    return itertools.accumulate(path.split(".") if path else (), "{}.{}".format)
 
 
 class Source(NamedTuple):

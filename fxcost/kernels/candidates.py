@@ -31,7 +31,7 @@ class Effort(NamedTuple):
     roofline: float  # seconds
 
 
-class Group(NamedTuple):
+class SiteGroup(NamedTuple):
     """Sites that do the same thing, such as one in each layer."""
 
     label: str
@@ -48,7 +48,7 @@ class Candidate(NamedTuple):
     key: str = ""  # of a compiled chain
 
 
-def groups_of(tape: Tape, forward: Sequence[Calls], backward: Sequence[Calls], device: Device) -> list[Group]:
+def groups_of(tape: Tape, forward: Sequence[Calls], backward: Sequence[Calls], device: Device) -> list[SiteGroup]:
     """Every chain and every contraction, the longest in all first."""
 
     def contracts(step: Step) -> bool:
@@ -67,7 +67,7 @@ def groups_of(tape: Tape, forward: Sequence[Calls], backward: Sequence[Calls], d
         gradients = sum(value.spec.nbytes for value in site.inputs if value.requires_grad)
         is_contraction = contracts(site.steps[0])
         precision = matmul_precision(site.outputs[0].spec.dtype, device) if is_contraction else "fp32"
-        group = Group(
+        group = SiteGroup(
             label=_label(site),
             sites=sites,
             seconds=estimate * len(sites),
@@ -84,7 +84,7 @@ def _effort(calls: Sequence[Counted], nbytes: int, precision: object, device: De
     return Effort(flops, nbytes, roofline=max(flops / device.peak_flops(precision), nbytes / device.bandwidth))
 
 
-def hottest(groups: Sequence[Group], share: float) -> list[Group]:
+def hottest(groups: Sequence[SiteGroup], share: float) -> list[SiteGroup]:
     """The first of `groups` that make up `share` of the contractions' time, and of the chains'."""
     total = {kind: sum(group.seconds for group in groups if group.contracts == kind) for kind in (False, True)}
     covered, hot = dict.fromkeys(total, 0.0), []
@@ -96,7 +96,7 @@ def hottest(groups: Sequence[Group], share: float) -> list[Group]:
     return hot
 
 
-def candidates_for(tape: Tape, group: Group, kind: str) -> list[Candidate]:
+def candidates_for(tape: Tape, group: SiteGroup, kind: str) -> list[Candidate]:
     """ATen's own comes first. Triton is offered only where it runs compiled: never under its interpreter."""
     site = group.sites[0]
     found = [Candidate("aten", lambda site: list(site.steps))]

@@ -23,7 +23,7 @@ _AGAIN = "Run FuseKernels or SelectKernels again"
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Chain:
+class FusedChain:
     function: Function  # of the inputs and then, for each output, None or what it is known to be
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -85,15 +85,15 @@ def known_as(computed: Tensor, known: Tensor | None) -> Tensor:
     return computed if known is None else _Known.apply(computed, known)
 
 
-_chains: dict[str, Chain] = {}
+_chains: dict[str, FusedChain] = {}
 
 
-def register_chain(key: str, chain: Chain) -> None:
+def register_chain(key: str, chain: FusedChain) -> None:
     """Make `fused(key, *inputs)` run `chain` in this process."""
     _chains.setdefault(key, chain)
 
 
-def chain_of(key: str) -> Chain:
+def chain_of(key: str) -> FusedChain:
     if key not in _chains:
         raise UsageError(f"The kernel {key!r} was compiled in another process. {_AGAIN} in this one.")
     return _chains[key]

@@ -75,7 +75,7 @@ def register(tape: Tape, site: Site) -> str:
     seeds = [value for value in site.outputs if value.requires_grad]
     actions = backward_pass(site.steps, seeds, dict.fromkeys(site.steps, ()))
     backward = [counter.backward(action) for action in actions if isinstance(action, BackwardStep)]
-    chain = fused.Chain(
+    chain = fused.FusedChain(
         function=_resumable(tape, site),
         inputs=tuple(value.spec for value in site.inputs),
         outputs=tuple(value.spec for value in site.outputs),

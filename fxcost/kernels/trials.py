@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fxcost.ir.specs import TensorSpec
 from fxcost.ir.tape import Tape
-from fxcost.kernels.candidates import Candidate, Group, candidates_for, data_for
+from fxcost.kernels.candidates import Candidate, SiteGroup, candidates_for, data_for
 from fxcost.kernels.compiling import Function, NotCompiled
 from fxcost.kernels.fusing import function_of, key_of
 from fxcost.kernels.hot_ops import failure_of, fits, undisturbed
@@ -25,7 +25,7 @@ _DIFFERS = "its results differ from ATen's"
 _NO_TIME = Times((0.0,))
 
 
-class Entry(NamedTuple):
+class RaceEntry(NamedTuple):
     candidate: Candidate
     forward: Times = _NO_TIME
     backward: Times = _NO_TIME
@@ -37,14 +37,14 @@ class Entry(NamedTuple):
 
 
 class Trial(NamedTuple):
-    group: Group
-    entries: tuple[Entry, ...]  # ATen's first
+    group: SiteGroup
+    entries: tuple[RaceEntry, ...]  # ATen's first
 
     @property
-    def winner(self) -> Entry:
+    def winner(self) -> RaceEntry:
         own, *challengers = self.entries
 
-        def beats(entry: Entry) -> bool:
+        def beats(entry: RaceEntry) -> bool:
             noise = math.hypot(*(times.noise for each in (own, entry) for times in (each.forward, each.backward)))
             return own.seconds - entry.seconds > max(_MARGIN * own.seconds, _STANDARD_ERRORS * noise)
 
@@ -64,7 +64,7 @@ def verdict_of(tape: Tape, trial: Trial) -> dict[str, float]:
     }
 
 
-def stored_winner(tape: Tape, group: Group, kind: str, stored: Mapping[str, float]) -> Candidate | None:
+def stored_winner(tape: Tape, group: SiteGroup, kind: str, stored: Mapping[str, float]) -> Candidate | None:
     """The winner of an earlier race among the same candidates."""
     key, candidates = key_of(tape, group.sites[0]), candidates_for(tape, group, kind)
     if not all(_signature(key, each) in stored for each in candidates):
@@ -81,13 +81,13 @@ def _on_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-class _Run(NamedTuple):
+class _Prepared(NamedTuple):
     forward: Callable[[], object]
     backward: Callable[[], object] | None
     results: list[Tensor]  # outputs, then gradients
 
 
-def race(tape: Tape, group: Group, stopwatch: Stopwatch) -> Trial:
+def race(tape: Tape, group: SiteGroup, stopwatch: Stopwatch) -> Trial:
     kind = stopwatch.device.type
     with undisturbed(kind):
         candidates = candidates_for(tape, group, kind)
@@ -96,10 +96,10 @@ def race(tape: Tape, group: Group, stopwatch: Stopwatch) -> Trial:
                 raise MemoryError
             return Trial(group, _entries(tape, group, candidates, stopwatch))
         except Exception as error:  # with no result from ATen, there is nothing to compare with
-            return Trial(group, (Entry(candidates[0], problem=failure_of(error)),))
+            return Trial(group, (RaceEntry(candidates[0], problem=failure_of(error)),))
 
 
-def _entries(tape: Tape, group: Group, candidates: list[Candidate], stopwatch: Stopwatch) -> tuple[Entry, ...]:
+def _entries(tape: Tape, group: SiteGroup, candidates: list[Candidate], stopwatch: Stopwatch) -> tuple[RaceEntry, ...]:
     site = group.sites[0]
     for positive in (False, True):  # logarithms and roots need the second
         inputs = data_for(site, stopwatch.device, positive=positive)
@@ -127,16 +127,16 @@ def _entries(tape: Tape, group: Group, candidates: list[Candidate], stopwatch: S
     times = iter(stopwatch.time(functions, _SECONDS, group.forward.nbytes, fewest=_FEWEST_RUNS))
     timed = {at: (next(times), next(times) if run.backward else _NO_TIME) for at, run in runs.items()}
     return tuple(
-        Entry(each, *timed[at]) if at in timed else Entry(each, problem=problems[at])
+        RaceEntry(each, *timed[at]) if at in timed else RaceEntry(each, problem=problems[at])
         for at, each in enumerate(candidates)
     )
 
 
-def _prepared(function: Function, inputs: list[Tensor]) -> _Run:
+def _prepared(function: Function, inputs: list[Tensor]) -> _Prepared:
     outputs = list(function(*inputs))
     roots, leaves = ([tensor for tensor in tensors if tensor.requires_grad] for tensors in (outputs, inputs))
     if not roots:
-        return _Run(lambda: function(*inputs), None, outputs)
+        return _Prepared(lambda: function(*inputs), None, outputs)
     seeds = [
         random_tensor(TensorSpec.of(torch.empty_like(root)), root.device, seed=len(inputs) + at)
         for at, root in enumerate(roots)
@@ -145,7 +145,7 @@ def _prepared(function: Function, inputs: list[Tensor]) -> _Run:
     def backward() -> Sequence[Tensor]:
         return torch.autograd.grad(roots, leaves, seeds, retain_graph=True, materialize_grads=True)
 
-    return _Run(lambda: function(*inputs), backward, [*outputs, *backward()])
+    return _Prepared(lambda: function(*inputs), backward, [*outputs, *backward()])
 
 
 def _agree(found: list[Tensor], expected: list[Tensor], tolerance: float) -> bool:

@@ -81,8 +81,9 @@ def _efficient_takes(call: Attention, capability: Capability) -> bool:
         return False
     if k.shape[1] != v.shape[1] or (q.shape[1] != k.shape[1] and not _SINCE_2_14):
         return False
-    if q.dtype in _HALF:
-        alignment = 8 if capability >= (7, 0) else 1
-    else:
-        alignment = 4 if capability >= (8, 0) else 1
+    alignment = 1  # without tensor cores for this dtype
+    if q.dtype in _HALF and capability >= (7, 0):
+        alignment = 8
+    elif capability >= (8, 0):
+        alignment = 4
     return not (q.shape[-1] % alignment or v.shape[-1] % alignment) and (mask is None or mask.stride(-1) == 1)

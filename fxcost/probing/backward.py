@@ -15,7 +15,7 @@ from fxcost.torch_compat import internals
 Incoming = tuple[tuple[int, TensorSpec], ...]  # which results get a gradient, and its layout
 
 
-class Gradient(NamedTuple):
+class GradientBlock(NamedTuple):
     spec: TensorSpec
     block: int
 
@@ -26,7 +26,7 @@ class BackwardEffect(NamedTuple):
     calls: tuple[OpCall, ...]
     events: tuple[Event, ...]
     seeds: tuple[int, ...]  # the block of each incoming gradient
-    grads: tuple[Gradient | None, ...]  # one for each input
+    grads: tuple[GradientBlock | None, ...]  # one for each input
 
 
 class _Seed(torch.autograd.Function):
@@ -79,15 +79,15 @@ def _run(effect: Effect, incoming: Incoming) -> BackwardEffect:
     return BackwardEffect(tuple(sandbox.calls), tuple(sandbox.events), tuple(seeds), tuple(found))
 
 
-def _gradient(sandbox: Sandbox, grad: torch.Tensor | None) -> Gradient | None:
+def _gradient(sandbox: Sandbox, grad: torch.Tensor | None) -> GradientBlock | None:
     if grad is None:
         return None
     if type(grad) is not SandboxTensor or grad.block.number == FOREIGN:
         spec = TensorSpec.contiguous(tuple(grad.shape), grad.dtype)
         sandbox.sizes.append(spec.nbytes)
         sandbox.events.append(Event(len(sandbox.sizes) - 1, spec.nbytes))
-        return Gradient(spec, len(sandbox.sizes) - 1)
-    return Gradient(grad.spec, grad.block.number)
+        return GradientBlock(spec, len(sandbox.sizes) - 1)
+    return GradientBlock(grad.spec, grad.block.number)
 
 
 def _selected(call: OpCall, source: TensorSpec) -> int:
@@ -103,7 +103,7 @@ def _unknown(effect: Effect, incoming: Incoming) -> BackwardEffect:
         TensorSpec.contiguous(spec.shape, spec.dtype) if wanted else None for spec, wanted in effect.signature.inputs
     ]
     first = len(effect.sizes) + len(incoming)
-    grads = tuple(spec and Gradient(spec, first + index) for index, spec in enumerate(specs))
+    grads = tuple(spec and GradientBlock(spec, first + index) for index, spec in enumerate(specs))
     arguments = (op_label(effect.signature.func), tuple(spec for spec, _ in effect.signature.inputs))
     call = OpCall(stand_ins.own.opaque_backward.default, arguments, (), tuple(specs))
     events = tuple(Event(grad.block, grad.spec.nbytes) for grad in grads if grad)

@@ -32,7 +32,7 @@ class PackedLinear(graph_ops.Whole):
             return torch.nn.functional.linear(x.to(dtype), weight.to(dtype), bias).to(x.dtype)
 
 
-class _Kept(torch.autograd.Function):
+class _SavesInput(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(tensor)
@@ -51,5 +51,5 @@ def as_saved(sandbox: Sandbox, func: Callable[..., Any], args: list[Any]) -> lis
     if "dense" in keeps:
         return [sandbox.dequantised(arg) for arg in args]
     if "input" in keeps:
-        return [_Kept.apply(arg) if isinstance(arg, torch.Tensor) and arg.requires_grad else arg for arg in args]
+        return [_SavesInput.apply(arg) if isinstance(arg, torch.Tensor) and arg.requires_grad else arg for arg in args]
     return args

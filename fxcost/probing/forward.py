@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fxcost.ir import graph_ops, trees
-from fxcost.ir.effects import FOREIGN, Effect, Result
+from fxcost.ir.effects import FOREIGN, Effect, EffectResult
 from fxcost.ir.signatures import ArgumentBuilder, Signature
 from fxcost.ir.specs import TensorSpec
 from fxcost.probing import chunked_loss, dequantising, recurrent, stand_ins
@@ -97,7 +97,7 @@ def evaluate(signature: Signature, thunks: Sequence[Thunk] = (), stand_in: Calla
     template, tensors, returned = run_forward(sandbox, signature, inputs, stand_in)
     kept = [_own(sandbox, tensor) for tensor in tensors]
     results = tuple(
-        Result(
+        EffectResult(
             spec=own.spec,
             requires_grad=tensor.requires_grad,
             block=own.block.number,

@@ -18,9 +18,10 @@ def together(
     facts: Callable[[Found], dict[str, Any]] = lambda found: {},
     group: dist.ProcessGroup | None = None,
 ) -> Found:
-    """`work()`, which sends nothing. It raises on every rank if it does on any, or if their `facts` differ.
+    """Return `work()`, which must send no messages. If it raises on any rank, this raises on every rank.
 
-    `facts` maps the message for a difference to what must be equal.
+    `facts` takes its result, and gives what must be equal on all ranks, each under the words for the error if it is
+    not: `{"got different data.": sample}` leads to "Ranks 0 and 1 got different data."
     """
     failure: Exception | None = None
     try:

@@ -17,7 +17,7 @@ import torch.distributed.checkpoint as dcp
 
 from fxcost.errors import FormatError
 from fxcost.runtime.agreement import together
-from fxcost.runtime.pieces import Box
+from fxcost.runtime.pieces import TensorBox
 
 _INDEX = ".metadata"
 _OUR_DATA = r"__[0-9a-f]{8}_\d+_\d+\.distcp"  # a stamp for each save, the rank, and torch's own count
@@ -64,7 +64,7 @@ def read_index(folder: Path) -> dcp.Metadata:
 
 
 def checked_pieces(
-    folder: Path, index: dcp.Metadata, wanted: Mapping[str, Box | None]
+    folder: Path, index: dcp.Metadata, wanted: Mapping[str, TensorBox | None]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """That part of each tensor, or all of it, one at a time. Only the stored chunks that it lies in are read."""
     places = {(item.fqn, tuple(item.offset or ())): where for item, where in index.storage_data.items()}
@@ -73,9 +73,9 @@ def checked_pieces(
             listed = index.state_dict_metadata[name]
             if not isinstance(listed, dcp.TensorStorageMetadata):
                 raise ValueError("it is no tensor")
-            box = box or Box.around(listed.size)
+            box = box or TensorBox.around(listed.size)
             piece, filled = torch.empty(box.sizes, dtype=listed.properties.dtype, device="cpu"), 0
-            for stored in (Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in listed.chunks):
+            for stored in (TensorBox(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in listed.chunks):
                 if common := box.overlap(stored):
                     chunk = _checked_chunk(folder, places[name, stored.offsets])
                     if (chunk.shape, chunk.dtype) != (stored.sizes, piece.dtype):

@@ -22,11 +22,11 @@ from fxcost.errors import FormatError, FxcostWarning, UsageError
 from fxcost.records.files import PathLike
 from fxcost.runtime import checkpoint_files
 from fxcost.runtime.agreement import together
-from fxcost.runtime.pieces import Box
+from fxcost.runtime.pieces import TensorBox
 
 _OPTIMIZER, _RANDOM, _SETTINGS = "fxcost.optimizer/", "fxcost.random", "settings.json"
 _EXTRA = "fxcost.extra/"
-Group = dict[str, Any]  # one of an optimizer's `param_groups`
+ParamGroup = dict[str, Any]  # one of an optimizer's `param_groups`
 
 
 class Contents(NamedTuple):
@@ -37,7 +37,7 @@ class Contents(NamedTuple):
     names: Mapping[int, str]  # of this rank's parameters, by their ids
     optimizer: torch.optim.Optimizer | None
 
-    def optimized(self) -> Iterator[tuple[str, torch.Tensor, Group]]:
+    def optimized(self) -> Iterator[tuple[str, torch.Tensor, ParamGroup]]:
         if self.optimizer is None:
             return
         if not isinstance(self.optimizer, torch.optim.Optimizer):
@@ -86,7 +86,7 @@ def load(path: PathLike, contents: Contents, device: torch.device) -> Any:
         folder = folder_at(path)
         index = checkpoint_files.read_index(folder)
         _check_model(folder, index.state_dict_metadata, contents)
-        boxes = {name: Box.of(tensor) for name, tensor in contents.state.items()}
+        boxes = {name: TensorBox.of(tensor) for name, tensor in contents.state.items()}
         for _ in checkpoint_files.checked_pieces(folder, index, boxes):
             pass  # to keep them would take a second copy of the weights
         return index, _optimizer_entries(folder, index, contents), _extra(folder, index)
@@ -151,7 +151,7 @@ def _check_model(folder: Path, stored: Mapping[str, Any], contents: Contents) ->
 
 def _optimizer_entries(folder: Path, index: dcp.Metadata, contents: Contents) -> dict[str, torch.Tensor]:
     stored = _by_parameter(index.state_dict_metadata)
-    wanted: dict[str, Box | None] = {}
+    wanted: dict[str, TensorBox | None] = {}
     if contents.optimizer is not None and _RANDOM in index.state_dict_metadata:
         wanted[_RANDOM] = None
     owners: dict[str, DTensor] = {}  # of the state that the optimizer keeps as DTensors
@@ -162,7 +162,7 @@ def _optimizer_entries(folder: Path, index: dcp.Metadata, contents: Contents) ->
             )
         for key, listed in stored[name].items():
             entry, shape = f"{_OPTIMIZER}{name}/{key}", getattr(listed, "size", None)
-            wanted[entry] = Box.of(parameter) if shape == parameter.shape and key != _SETTINGS else None
+            wanted[entry] = TensorBox.of(parameter) if shape == parameter.shape and key != _SETTINGS else None
             if isinstance(parameter, DTensor) and key not in (_SETTINGS, "step") and (shape or wanted[entry]):
                 owners[entry] = parameter
     entries = dict(checkpoint_files.checked_pieces(folder, index, wanted))
@@ -185,7 +185,7 @@ def _optimizer_entries(folder: Path, index: dcp.Metadata, contents: Contents) ->
     return entries
 
 
-def _same_class(settings: Mapping[str, Any], optimizer: Any, group: Group) -> bool:
+def _same_class(settings: Mapping[str, Any], optimizer: Any, group: ParamGroup) -> bool:
     """Whether the saved state is of this kind of optimizer.
 
     A checkpoint of version 0.1.0 names no class, so its options are compared. It may have numbers that `group` lacks,

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxcost.runtime.pieces import Box
+from fxcost.runtime.pieces import TensorBox
 from fxcost.runtime.weight_files import Stored
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
@@ -85,7 +85,7 @@ def converted(model: Any, conversion: Conversion, files: Mapping[str, Stored]) -
     if conversion.converter is None:
         return {conversion.name: files[conversion.all_keys[0]]}
 
-    def read(name: str, box: Box) -> torch.Tensor:
+    def read(name: str, box: TensorBox) -> torch.Tensor:
         own = conversion
         if not all(box.sizes):
             return torch.empty(box.sizes)

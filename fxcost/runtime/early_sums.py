@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 
 from fxcost.records.plan import PlanRecord
-from fxcost.runtime.state import Held
+from fxcost.runtime.state import HeldTensor
 from fxcost.torch_compat.pipelining import Around, WeightGradients
 
 
-class Gradient(NamedTuple):
+class EarlyGradient(NamedTuple):
     """The gradient of a parameter that one stage alone reads, so that its sum can start before the step ends."""
 
-    held: Held
+    held: HeldTensor
     stage: int
     leaf: torch.Tensor  # that autograd gives it to
     total: Callable[[], torch.Tensor | None]  # of the micro-batches so far, dense and contiguous
@@ -30,7 +30,7 @@ class EarlySums:
     Under a split backward, a stage's sums start when its last weight gradients are done.
     """
 
-    def __init__(self, gradients: Sequence[Gradient], microbatches: int) -> None:
+    def __init__(self, gradients: Sequence[EarlyGradient], microbatches: int) -> None:
         self.numbers = {each.held.number for each in gradients}
         self.missing: set[int] = set()  # those of which this replica had none
         self._queue = collections.deque(sorted(gradients, key=lambda each: (-each.stage, -each.held.number)))
@@ -57,7 +57,7 @@ class EarlySums:
             yield
         self._start(own)
 
-    def _start(self, whole: Sequence[Gradient], _leaf: object = None) -> None:
+    def _start(self, whole: Sequence[EarlyGradient], _leaf: object = None) -> None:
         self._whole.update(each.held.number for each in whole)
         while self._queue and self._queue[0].held.number in self._whole:
             each = self._queue.popleft()
@@ -67,7 +67,7 @@ class EarlySums:
             self._pending.append(dist.all_reduce(total, group=each.held.contributors.group, async_op=True))
 
 
-def sole_stages(plan: PlanRecord, held: Sequence[Held]) -> dict[str, int]:
+def sole_stages(plan: PlanRecord, held: Sequence[HeldTensor]) -> dict[str, int]:
     """The stage of each tensor whose sum can start early. A tie between stages waits for the step's end."""
     if plan.mesh.replicate == 1 or plan.mesh.shard > 1:
         return {}
@@ -79,7 +79,7 @@ def sole_stages(plan: PlanRecord, held: Sequence[Held]) -> dict[str, int]:
     return found
 
 
-def of_parameter(held: Held, stage: int, leaf: torch.Tensor) -> Gradient:
+def of_parameter(held: HeldTensor, stage: int, leaf: torch.Tensor) -> EarlyGradient:
     """Where the total is the `.grad` of the held tensor."""
     tensor = held.tensor
 
@@ -92,4 +92,4 @@ def of_parameter(held: Held, stage: int, leaf: torch.Tensor) -> Gradient:
         tensor.grad = torch.zeros_like(tensor)
         return tensor.grad
 
-    return Gradient(held, stage, leaf, total, start)
+    return EarlyGradient(held, stage, leaf, total, start)

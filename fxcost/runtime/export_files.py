@@ -15,14 +15,14 @@ import torch.distributed as dist
 from fxcost.errors import FormatError, FxcostError
 from fxcost.runtime import checkpoint_files, weight_files
 from fxcost.runtime.agreement import together
-from fxcost.runtime.exporting import Entry, Export
-from fxcost.runtime.pieces import Box
-from fxcost.runtime.state import Held
+from fxcost.runtime.exporting import Export, ExportEntry
+from fxcost.runtime.pieces import TensorBox
+from fxcost.runtime.state import HeldTensor
 from fxcost.torch_compat import fsdp
 
 
 def write(
-    folder: Path, export: Export, blanks: Mapping[str, torch.Tensor], held: Sequence[Held], device: torch.device
+    folder: Path, export: Export, blanks: Mapping[str, torch.Tensor], held: Sequence[HeldTensor], device: torch.device
 ) -> None:
     """Every rank calls it. `blanks` give each tensor's shape, and the dtype that it is written in."""
     checkpoint_files.check_shared(folder, device)
@@ -66,13 +66,13 @@ def _as_our_error(work: Callable[[], object], folder: Path) -> None:
 class _Pieces:
     """Which process has which part of each tensor. Of several copies, the leader's counts."""
 
-    def __init__(self, blanks: Mapping[str, torch.Tensor], held: Sequence[Held], device: torch.device) -> None:
+    def __init__(self, blanks: Mapping[str, torch.Tensor], held: Sequence[HeldTensor], device: torch.device) -> None:
         self._blanks, self._device = blanks, device
         self._own = {name: each.tensor for each in held if each.leads for name in each.names}
-        self._boxes: list[dict[str, Box]] = [{}] * dist.get_world_size()
-        dist.all_gather_object(self._boxes, {name: Box.of(tensor) for name, tensor in self._own.items()})
+        self._boxes: list[dict[str, TensorBox]] = [{}] * dist.get_world_size()
+        dist.all_gather_object(self._boxes, {name: TensorBox.of(tensor) for name, tensor in self._own.items()})
 
-    def gather(self, entries: Sequence[Entry], writer: int) -> dict[str, torch.Tensor]:
+    def gather(self, entries: Sequence[ExportEntry], writer: int) -> dict[str, torch.Tensor]:
         """Every rank calls it, and `writer` gets the tensors."""
         rank, wholes = dist.get_rank(), {}
         for name in (name for entry in entries for name in entry.names):
@@ -94,8 +94,8 @@ class _Pieces:
         return wholes
 
 
-def _save(path: Path, entries: Sequence[Entry], tensors: dict[str, torch.Tensor]) -> None:
-    """It uses `tensors` up. A file cannot hold two tensors on one storage, so each is copied."""
+def _save(path: Path, entries: Sequence[ExportEntry], tensors: dict[str, torch.Tensor]) -> None:
+    """A file cannot hold two tensors on one storage, so each is copied. `tensors` is emptied, to make room."""
     from safetensors.torch import save_file
 
     last = {name: entry for entry in entries for name in entry.names}

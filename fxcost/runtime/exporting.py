@@ -17,7 +17,7 @@ LARGEST_FILE = 2**31  # bytes, unless one entry is larger
 Tensors = Mapping[str, torch.Tensor]
 
 
-class Entry(NamedTuple):
+class ExportEntry(NamedTuple):
     """Tensors of the model that are written together. `convert` takes them by name, and gives them by key."""
 
     names: tuple[str, ...]
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
 
 
 class Export(NamedTuple):
-    files: dict[str, list[Entry]]  # by their paths in the folder
+    files: dict[str, list[ExportEntry]]  # by their paths in the folder
     index_name: str | None
     write_configs: Callable[[Path], None]
 
@@ -46,7 +46,7 @@ def export_of(model: Any, blanks: Tensors, processes: int, base: str | None) -> 
             stem, write_configs = "diffusion_pytorch_model", model.save_config
     sizes = [sum(blanks[name].nbytes for name in entry.names) for entry in entries]
     limit, filled = min(LARGEST_FILE, sum(sizes) // processes), 0
-    files: list[list[Entry]] = []
+    files: list[list[ExportEntry]] = []
     for entry, size in zip(entries, sizes, strict=True):
         if not files or filled + size > limit:
             files.append([])
@@ -57,8 +57,8 @@ def export_of(model: Any, blanks: Tensors, processes: int, base: str | None) -> 
     return Export(named, f"{stem}.safetensors.index.json", write_configs)
 
 
-def _renamed(name: str, key: str) -> Entry:
-    return Entry((name,), (key,), lambda tensors: {key: tensors[name]})
+def _renamed(name: str, key: str) -> ExportEntry:
+    return ExportEntry((name,), (key,), lambda tensors: {key: tensors[name]})
 
 
 def _of_adapters(model: Any, own: Mapping[str, str], base: str | None) -> Export:
@@ -76,7 +76,7 @@ def _of_adapters(model: Any, own: Mapping[str, str], base: str | None) -> Export
     return Export(files, None, write_configs)
 
 
-def _published(model: Any, own: Mapping[str, str], blanks: Tensors) -> list[Entry]:
+def _published(model: Any, own: Mapping[str, str], blanks: Tensors) -> list[ExportEntry]:
     """Loading the published keys again shows which of the model's tensors each one is made of."""
     if any(adapters.base_name(name) != name for name in own):
         raise UsageError("The model has adapters, and is no PeftModel. Add them with get_peft_model, and plan that.")
@@ -95,7 +95,7 @@ def _published(model: Any, own: Mapping[str, str], blanks: Tensors) -> list[Entr
         if conversion.converter is None:
             entries.append(_renamed(own[conversion.name], keys[0]))
         elif kept.keys() >= set(names) and convert(blanks).keys() == set(keys):
-            entries.append(Entry(tuple(own[name] for name in names), tuple(keys), convert))
+            entries.append(ExportEntry(tuple(own[name] for name in names), tuple(keys), convert))
     covered = {name for entry in entries for name in entry.names}
     # `from_pretrained` also takes the model's own names.
     return entries + [_renamed(own[name], name) for name in kept if own[name] not in covered]

@@ -11,7 +11,7 @@ from fxcost.errors import UsageError
 from fxcost.ir import trees
 from fxcost.runtime.agreement import together
 from fxcost.runtime.early_sums import EarlySums
-from fxcost.runtime.state import Held, Peers, added
+from fxcost.runtime.state import HeldTensor, Peers, added
 from fxcost.torch_compat import fsdp, leaves
 
 
@@ -24,7 +24,7 @@ class InputGradients:
         own = {key: tensor.detach().requires_grad_() for key, tensor in self._given.items()}
         self.inputs = trees.fill(flat.template, [own.get(id(t), t) for t in flat.tensors]) if own else inputs
         numbered = enumerate(own.values(), first_number)
-        self.held = [Held(leaf, ["input"], contributors, contributors, number) for number, leaf in numbered]
+        self.held = [HeldTensor(leaf, ["input"], contributors, contributors, number) for number, leaf in numbered]
 
     def pass_on(self) -> None:
         """Into the inputs themselves, and whatever the caller computed them from."""
@@ -41,7 +41,12 @@ class StepGradients:
     """
 
     def __init__(
-        self, trained: Sequence[Held], copies: Sequence[Held], count: int, divided: bool, device: torch.device
+        self,
+        trained: Sequence[HeldTensor],
+        copies: Sequence[HeldTensor],
+        count: int,
+        divided: bool,
+        device: torch.device,
     ) -> None:
         """`copies` are the same parameters as the model has them. `count` is the number of tensors on all ranks."""
         self._trained, self._count, self._device = trained, count, device
@@ -122,7 +127,7 @@ class StepGradients:
             if flat is not grad:
                 grad.copy_(flat)
 
-    def _anywhere(self, *tests: Callable[[Held], bool]) -> list[set[int]]:
+    def _anywhere(self, *tests: Callable[[HeldTensor], bool]) -> list[set[int]]:
         """For each test, the numbers of the tensors that pass it on any rank."""
         passed = torch.zeros(len(tests), self._count, dtype=torch.int32)
         for row, test in zip(passed.numpy(), tests, strict=True):
@@ -132,7 +137,7 @@ class StepGradients:
         return [set(row.nonzero()[0].tolist()) for row in passed.cpu().numpy()]
 
 
-def clip(held: Sequence[Held], limit: float, device: torch.device) -> torch.Tensor:
+def clip(held: Sequence[HeldTensor], limit: float, device: torch.device) -> torch.Tensor:
     """By the 2-norm over all ranks, in which each piece of a gradient counts once. Returns that norm."""
     grads = [(fsdp.local(each.tensor.grad), each.leads) for each in held if each.tensor.grad is not None]
     total = torch.zeros((), dtype=torch.float64, device=device)
@@ -150,11 +155,14 @@ def clip(held: Sequence[Held], limit: float, device: torch.device) -> torch.Tens
 
 
 class LostGradients:
-    """The zeros that stand where a failed step had added to the gradients of earlier ones."""
+    """Refuses to go on from gradients that a failed step has spoilt, until the user has cleared them.
+
+    That step had added to the gradients of earlier ones, which could not be undone, so all were set to zero.
+    """
 
     NOTE = "The gradients of earlier steps were lost with this step's. Call zero_grad(), and add them up again."
 
-    def __init__(self, held: Sequence[Held]) -> None:
+    def __init__(self, held: Sequence[HeldTensor]) -> None:
         tensors = (each.tensor for each in held)
         self._zeros = [(each, each.grad, leaves.version(each.grad)) for each in tensors if each.grad is not None]
 

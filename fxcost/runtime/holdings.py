@@ -18,8 +18,8 @@ from fxcost.runtime.loading import Loading
 from fxcost.runtime.masters import Masters
 from fxcost.runtime.saving import SavingHook
 from fxcost.runtime.shards import Shards
-from fxcost.runtime.state import Held, copy_from_leader, held_here
-from fxcost.runtime.weights import Weights, draw_seed, materialise
+from fxcost.runtime.state import HeldTensor, copy_from_leader, held_here
+from fxcost.runtime.weights import WeightSource, draw_seed, materialise
 
 
 class Holdings:
@@ -47,7 +47,7 @@ class Holdings:
         else:
             self.saving.left_behind(frozen_too=True)
 
-    def weights(self) -> list[Held]:
+    def weights(self) -> list[HeldTensor]:
         """What this rank holds, as the optimizer sees it."""
         self.masters.follow_the_model()
         return self.masters.of(self.held)
@@ -83,7 +83,7 @@ class Holdings:
         seed, notes = int(drawn), list[str]()
         with contextlib.ExitStack() as stack:
 
-            def resolve() -> Weights:
+            def resolve() -> WeightSource:
                 if from_files:
                     loading = Loading(self._model, self.state, given, seed, stack)
                     self.base = loading.base

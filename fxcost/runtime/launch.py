@@ -65,7 +65,7 @@ def run_locally(
     return [results[rank] for rank in range(processes)]
 
 
-def _result(reader: multiprocessing.connection.Connection, rank: int) -> Any:
+def _result(reader: Any, rank: int) -> Any:
     try:
         failure, result = pickle.loads(reader.recv_bytes())
     except EOFError:

@@ -15,7 +15,7 @@ from fxcost.records.files import PathLike
 from fxcost.runtime import adapters, conversions, weight_files
 from fxcost.runtime.conversions import unwrapped
 from fxcost.runtime.new_tensors import initial_value
-from fxcost.runtime.pieces import Box
+from fxcost.runtime.pieces import TensorBox
 from fxcost.runtime.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Stored
 
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
@@ -242,13 +242,13 @@ def _as_python(name: str) -> str:
 
 def _look_alike(one: Stored, other: Stored) -> bool:
     """Whether their middle rows are equal. Every process checks this, so to read them whole would cost too much."""
-    row = Box.around(one.shape)
+    row = TensorBox.around(one.shape)
     if one.shape and one.shape[0] > 1:
-        row = Box((one.shape[0] // 2, *row.offsets[1:]), (1, *row.sizes[1:]))
+        row = TensorBox((one.shape[0] // 2, *row.offsets[1:]), (1, *row.sizes[1:]))
     return torch.allclose(one.read(row).float(), other.read(row).float(), rtol=0, atol=0, equal_nan=True)
 
 
-def _magnitudes(weight: Stored, layer: Any, shape: torch.Size, box: Box) -> torch.Tensor:
+def _magnitudes(weight: Stored, layer: Any, shape: torch.Size, box: TensorBox) -> torch.Tensor:
     """DoRA starts from the norm of each output's weights."""
     values = weight.whole().float()
     by_column = getattr(layer, "fan_in_fan_out", False) or isinstance(layer.get_base_layer(), torch.nn.Embedding)

@@ -14,7 +14,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fxcost.errors import FxcostWarning
-from fxcost.runtime.state import Held, added
+from fxcost.runtime.state import HeldTensor, added
 from fxcost.torch_compat import leaves
 
 
@@ -64,12 +64,12 @@ class Masters:
             handle = register_optimizer_step_pre_hook(functools.partial(_before_optimizer, weakref.ref(self)))
             weakref.finalize(self, handle.remove)
 
-    def provide(self, held: Iterable[Held]) -> None:
+    def provide(self, held: Iterable[HeldTensor]) -> None:
         """Make those that are missing. A frozen parameter needs none."""
         for tensor in (each.tensor for each in held if self._lacks(each.tensor)):
             self._pairs[id(tensor)] = _Pair(tensor)
 
-    def of(self, held: Iterable[Held]) -> list[Held]:
+    def of(self, held: Iterable[HeldTensor]) -> list[HeldTensor]:
         """`held`, with the masters in place of their copies."""
         return [
             each._replace(tensor=pair.master) if (pair := self._pairs.get(id(each.tensor))) else each for each in held
@@ -86,7 +86,7 @@ class Masters:
             pair.refresh()
 
     @contextlib.contextmanager
-    def collecting(self, trained: Iterable[Held]) -> Iterator[None]:
+    def collecting(self, trained: Iterable[HeldTensor]) -> Iterator[None]:
         """Meanwhile, the gradients that autograd gives the copies go to the masters."""
         if name := next((each.names[0] for each in trained if self._lacks(each.tensor)), None):
             message = f"{name} was unfrozen and trains in 16 bits. Build the optimizer from pipe.parameters() again."

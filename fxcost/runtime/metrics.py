@@ -20,8 +20,12 @@ class _Place(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Meters:
-    """Of one trace of a micro-batch. Each total is kept as its weighted elements and then their weight, in fp64."""
+class MetricTotals:
+    """The sums and means that the metrics of one micro-batch's trace are made of.
+
+    All lie in one fp64 vector, which can be added up over micro-batches and ranks. Each total takes its elements times
+    their weight, and then that weight.
+    """
 
     def __init__(self, metrics: Sequence[Metric], whole: Tape, device: torch.device) -> None:
         self._metrics, self._device = metrics, device
@@ -46,7 +50,7 @@ class Meters:
             if metric.steps and isinstance(metric.result, Value)
         }
 
-    def terms(self, results: Sequence[torch.Tensor], layout: "Meters") -> list[torch.Tensor]:
+    def terms(self, results: Sequence[torch.Tensor], layout: "MetricTotals") -> list[torch.Tensor]:
         """What a micro-batch adds to the totals of `layout`. `results` has a tensor for each of `reads`."""
         data = {value: tensor.detach() for value, tensor in zip(self.reads, results, strict=True)}
         terms = []

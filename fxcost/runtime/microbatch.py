@@ -13,11 +13,11 @@ from fxcost.ir.tape import Tape, Value
 from fxcost.planner.schedules import SPLIT_BACKWARD
 from fxcost.records.mesh import Coordinates
 from fxcost.runtime.local_batches import SharedValues
-from fxcost.runtime.metrics import Meters
+from fxcost.runtime.metrics import MetricTotals
 from fxcost.runtime.prelude import Guards, Prelude, Tensors, make_ready
 from fxcost.runtime.retracing import Retracer
 from fxcost.runtime.shards import Shards
-from fxcost.runtime.stage_forms import Rewrite, Sized, StageForms, StageModule
+from fxcost.runtime.stage_forms import Rewrite, SizedModule, StageForms, StageModule
 from fxcost.runtime.stages import StageGraph
 from fxcost.sharding.patching import patched
 from fxcost.sharding.separation import Separation
@@ -65,7 +65,7 @@ class MicrobatchGraph:
         self._counts = [count for count in dict.fromkeys(counts) if count and count.early]
         self._counted = Prelude(tape, [value for count in self._counts for value in count.values], (), device)
 
-        self.meters = Meters(separation.metrics, whole or tape, device)
+        self.meters = MetricTotals(separation.metrics, whole or tape, device)
         results = [share.value, *(share.late.values if share.late else ()), *self.meters.reads] if share else []
         tape, self._extras = patched(tape, separation.patches, self.guards.steps, results)
         self._tape = retracer.with_own_rewrites(tape)
@@ -133,7 +133,7 @@ class MicrobatchGraph:
             return StageModule(stage_module(flow, contents, ranges, final, rewrite, bind), deferral, overlaps)
 
         if self._forms is None:
-            sized = Sized(build(lambda step: step), [], [])
+            sized = SizedModule(build(lambda step: step), [], [])
         else:
             sized = self._forms[index].module_for(self._tape, contents, regions_of(flow, contents.steps, ranges), build)
         return StageGraph(index, sized, contents, final, self._tape.home)
@@ -180,7 +180,7 @@ class Microbatch(NamedTuple):
     weight: torch.Tensor | None  # of its loss
     parts: int
 
-    def loss_share(self, results: Sequence[torch.Tensor], layout: Meters) -> tuple[torch.Tensor, torch.Tensor]:
+    def loss_share(self, results: Sequence[torch.Tensor], layout: MetricTotals) -> tuple[torch.Tensor, torch.Tensor]:
         """This micro-batch's part of the whole batch's loss, and a row of numbers to add up over the micro-batches.
 
         The row holds that part of the loss, then its part of the count that the loss is divided by after the step,

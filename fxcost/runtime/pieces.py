@@ -15,14 +15,14 @@ from fxcost.runtime.state import group_along
 PARAMETER_AXES: tuple[Axis, ...] = ("replicate", "tensor", "shard")
 
 
-class Box(NamedTuple):
+class TensorBox(NamedTuple):
     """A part of a tensor."""
 
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Box":
+    def of(cls, tensor: torch.Tensor) -> "TensorBox":
         """The part that this process holds: all of a plain tensor."""
         offsets, sizes = [0] * tensor.dim(), list(tensor.shape)
         if isinstance(tensor, DTensor):
@@ -37,21 +37,21 @@ class Box(NamedTuple):
         return cls(tuple(offsets), tuple(sizes))
 
     @classmethod
-    def around(cls, shape: Sequence[int]) -> "Box":
+    def around(cls, shape: Sequence[int]) -> "TensorBox":
         """All of a tensor of this shape."""
         return cls((0,) * len(shape), tuple(shape))
 
-    def overlap(self, other: "Box") -> "Box | None":
+    def overlap(self, other: "TensorBox") -> "TensorBox | None":
         starts = tuple(map(max, self.offsets, other.offsets))
         ends = map(min, self.ends, other.ends)
         sizes = tuple(end - start for start, end in zip(starts, ends, strict=True))
-        return Box(starts, sizes) if all(size > 0 for size in sizes) else None
+        return TensorBox(starts, sizes) if all(size > 0 for size in sizes) else None
 
     @property
     def ends(self) -> tuple[int, ...]:
         return tuple(offset + size for offset, size in zip(self.offsets, self.sizes, strict=True))
 
-    def within(self, tensor: torch.Tensor, outer: "Box | None" = None) -> torch.Tensor:
+    def within(self, tensor: torch.Tensor, outer: "TensorBox | None" = None) -> torch.Tensor:
         """A view of this part. `tensor` is the part `outer`, or else the whole."""
         for axis, (offset, size) in enumerate(zip(self.offsets, self.sizes, strict=True)):
             tensor = tensor.narrow(axis, offset - (outer.offsets[axis] if outer else 0), size)

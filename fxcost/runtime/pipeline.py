@@ -19,7 +19,7 @@ from fxcost.runtime.holdings import Holdings
 from fxcost.runtime.microbatch import ThisProcess
 from fxcost.runtime.quantised import check_savable, check_trainable
 from fxcost.runtime.retracing import Retracer
-from fxcost.runtime.steps import Groups, Steps
+from fxcost.runtime.steps import ProcessGroups, Steps
 
 if TYPE_CHECKING:
     from fxcost.runtime.checkpoints import Contents
@@ -67,7 +67,7 @@ class Pipeline:
             lambda _: {other: (facts, sharing), "differ in local_batches. Give all the same.": bool(local_batches)},
         )
         local = bool(local_batches) and mesh.data_parallel > 1
-        groups = Groups.of(mesh, local, self._device)
+        groups = ProcessGroups.of(mesh, local, self._device)
         self._holdings = Holdings(plan, model, state, weights, self._device)
         self._shards = self._holdings.shards
         self._process = ThisProcess(

@@ -38,7 +38,7 @@ class Prelude:
 
 
 class Guards:
-    """Those of a tape that can be checked before the step, so that all ranks see them fail."""
+    """The guards of a tape that need only its inputs. Every rank checks them before the step, so all see one fail."""
 
     def __init__(self, tape: Tape, pins_shapes: bool, device: torch.device) -> None:
         """Unless `pins_shapes`, a shape that depends on data is free to change, since only the ops see it."""

@@ -94,7 +94,7 @@ class Program:
             return False
         return True
 
-    def work(self, inputs: Inputs) -> "Work":
+    def work(self, inputs: Inputs) -> "StepWork":
         """Every rank looks at every micro-batch that it has, so that all make the same traces, and know every count."""
         batch, local = self._batch, self._process.local_batches
         own = range(batch.count)[self._share]
@@ -135,7 +135,7 @@ class Program:
                 batch.whole.dismantle()
                 batch.whole = None
         seen_graphs = list(dict.fromkeys(graphs.values()))
-        return Work(
+        return StepWork(
             graphs=seen_graphs,
             stages=stages,
             means=means,
@@ -188,7 +188,7 @@ class Program:
         return trees.flatten(inputs.tree if self._has_target else inputs.tree[:2]).tensors
 
 
-class Work:
+class StepWork:
     """One step of one rank. `graphs` are those of all the micro-batches that it has seen.
 
     `stages` and `bind` cover only the micro-batches that this replica runs. `means` has counts and sums, each

@@ -15,7 +15,7 @@ from fxcost.ir import collector, trees
 from fxcost.recipe.options import LossFn
 from fxcost.runtime.microbatch import ThisProcess
 from fxcost.runtime.overruns import Overruns
-from fxcost.runtime.program import Program, Work
+from fxcost.runtime.program import Program, StepWork
 from fxcost.runtime.retracing import Retracer
 from fxcost.runtime.stage_forms import StageForms
 
@@ -47,7 +47,7 @@ class Programs:
         self._forms = collections.defaultdict[int, StageForms](StageForms)
         self._overruns = Overruns(retracer.plan, process.at.pipeline)
 
-    def work(self, inputs: Inputs, loss_fn: LossFn | None, backward: bool) -> tuple[Work, Hashable]:
+    def work(self, inputs: Inputs, loss_fn: LossFn | None, backward: bool) -> tuple[StepWork, Hashable]:
         """Also returns the mode, which all ranks must share."""
         leaves, mode = trees.leaves(inputs.tree), self._mode(backward)
         self._numbers.clear()
@@ -119,7 +119,7 @@ class Programs:
         )
 
 
-def _form(leaf: object) -> Hashable:
+def _form(leaf: object) -> object:
     """What a trace depends on in one input. Of a number that is only the type, since the `Watch` checks its value."""
     if isinstance(leaf, torch.Tensor):
         return leaf.shape, leaf.stride(), leaf.dtype, leaf.requires_grad

@@ -22,10 +22,10 @@ from fxcost.recipe.rewrites import UNNAMED, Pass, Passes, as_passes, passes_for
 from fxcost.recipe.road import Example, tape_by, with_passes
 from fxcost.records.plan import PlanRecord
 from fxcost.runtime.state import state_of
-from fxcost.sharding.tensor.one_device import Weights
+from fxcost.sharding.tensor.one_device import WeightLayout
 from fxcost.stages.dataflow import Dataflow
 from fxcost.stages.modules import chained_modules
-from fxcost.stages.placement import Placement, check_model, place
+from fxcost.stages.placement import StageCuts, check_model, place
 from fxcost.torch_compat import internals
 
 
@@ -53,7 +53,7 @@ class Retracer:
         if isinstance(rewrite, ShardTensors):
             rewrite = copy.copy(rewrite)
             axes = {weight.name: weight.axis for weight in self.plan.split_weights}
-            rewrite.weights = Weights(axes, frozenset(self.plan.summed_weights))
+            rewrite.weights = WeightLayout(axes, frozenset(self.plan.summed_weights))
         return rewrite
 
     def _passes(self, planned: Recipe, given: Passes) -> tuple[Pass, ...]:
@@ -84,7 +84,7 @@ class Retracer:
         check_model(self.plan, state)
         return state
 
-    def place(self, flow: Dataflow) -> Placement:
+    def place(self, flow: Dataflow) -> StageCuts:
         return place([(op.module, op.op) for op in self.plan.report.ops], self.plan.stages, flow)
 
     def chained(self) -> list[fx.GraphModule]:

@@ -10,7 +10,7 @@ import torch
 
 from fxcost.errors import FxcostWarning
 from fxcost.runtime.masters import Masters
-from fxcost.runtime.state import Held
+from fxcost.runtime.state import HeldTensor
 from fxcost.torch_compat import leaves
 
 _hooks: "weakref.WeakKeyDictionary[torch.nn.Module, SavingHook]" = weakref.WeakKeyDictionary()
@@ -19,7 +19,9 @@ _hooks: "weakref.WeakKeyDictionary[torch.nn.Module, SavingHook]" = weakref.WeakK
 class SavingHook:
     """Before the model is saved, it brings the 16-bit copies up to date and warns of what other ranks have trained."""
 
-    def __init__(self, model: Any, state: Mapping[str, torch.Tensor], held: Sequence[Held], masters: Masters) -> None:
+    def __init__(
+        self, model: Any, state: Mapping[str, torch.Tensor], held: Sequence[HeldTensor], masters: Masters
+    ) -> None:
         own = {id(each.tensor) for each in held}
         # A tensor on the meta device has no values to be mistaken for trained ones.
         self._others = {name: tensor for name, tensor in state.items() if id(tensor) not in own and not tensor.is_meta}

@@ -15,7 +15,6 @@ import torch.distributed as dist
 from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxcost.errors import FxcostWarning, UsageError
@@ -23,67 +22,16 @@ from fxcost.ir.tape import Value
 from fxcost.records.plan import PlanRecord
 from fxcost.runtime import pieces, weight_reads
 from fxcost.runtime.agreement import together
-from fxcost.runtime.early_sums import Gradient
-from fxcost.runtime.state import Held, Peers, added, can_shard, copy_from_leader, group_along, is_dense_weight
-from fxcost.runtime.units import Share, Units
+from fxcost.runtime.early_sums import EarlyGradient
+from fxcost.runtime.shard_kinds import GatheredWeight, ResidentWeight
+from fxcost.runtime.state import HeldTensor, Peers, can_shard, copy_from_leader, group_along, is_dense_weight
+from fxcost.runtime.units import LocalWeight, Units
 from fxcost.runtime.weight_files import Stored
-from fxcost.runtime.weights import Weights, materialise, refuse_blanks
+from fxcost.runtime.weights import WeightSource, materialise, refuse_blanks
 from fxcost.torch_compat import fsdp, leaves
 
 _NARROW = (torch.float16, torch.bfloat16)
 _replaced = WeakIdKeyDictionary()  # the name of each parameter whose place a DTensor has taken
-
-
-class _Sharded:
-    """A weight that FSDP gathers from `shard`, and whose gradient it adds to that of `shard`."""
-
-    def __init__(self, shard: torch.Tensor) -> None:
-        self._shard, self.piece = shard, fsdp.local(shard).detach()
-
-    def begin(self, trains: bool, grad: torch.Tensor | None) -> None:
-        self._shard.requires_grad = trains
-        self._shard.grad = None if grad is None else fsdp.placed_like(grad, self._shard)
-
-    def end(self) -> torch.Tensor | None:
-        grad, self._shard.grad = self._shard.grad, None
-        return None if grad is None else fsdp.local(grad)
-
-
-class _Resident:
-    """A weight that is never gathered. Graphs read `piece` itself, or a 16-bit copy where that is a master."""
-
-    def __init__(self, share: Share, device: torch.device) -> None:
-        self.piece = torch.empty(share.shape, dtype=share.stored, device=device)
-        self._leaf = torch.nn.Parameter(self.piece.to(share.dtype), requires_grad=False)
-        self._grad: torch.Tensor | None = None
-        self._hook: RemovableHandle | None = None
-
-    def read(self) -> torch.Tensor:
-        return self._leaf
-
-    def begin(self, trains: bool, grad: torch.Tensor | None) -> None:
-        if self._leaf.dtype != self.piece.dtype:
-            self._leaf.detach().copy_(self.piece)
-        self._leaf.requires_grad, self._grad = trains, grad
-        self._hook = self._leaf.register_post_accumulate_grad_hook(self._collect) if trains else None
-
-    def end(self) -> torch.Tensor | None:
-        if self._hook:
-            self._hook.remove()
-        grad, self._grad = self._grad, None
-        return grad
-
-    def gradient(self, held: Held, stage: int) -> Gradient:
-        def start() -> torch.Tensor:
-            self._grad = torch.zeros_like(self.piece)
-            return self._grad
-
-        return Gradient(held, stage, self._leaf, lambda: self._grad, start)
-
-    def _collect(self, leaf: torch.Tensor) -> None:
-        if (grad := leaf.grad) is not None:
-            leaf.grad = None
-            self._grad = grad.to_dense().to(self.piece.dtype) if self._grad is None else added(self._grad, grad)
 
 
 class Shards:
@@ -94,7 +42,7 @@ class Shards:
         plan: PlanRecord,
         model: Any,
         state: Mapping[str, torch.Tensor],
-        held: Sequence[Held],
+        held: Sequence[HeldTensor],
         device: torch.device,
     ) -> None:
         """Every process makes one, and then calls `fill`."""
@@ -114,7 +62,7 @@ class Shards:
             self._units = Units(sharded, list(self._stages), plan.shard == "full", on, device)
         shards = self._units.shards if self._units else {}
         self._weights = {
-            number: _Sharded(shards[number]) if number in shards else _Resident(share, device)
+            number: GatheredWeight(shards[number]) if number in shards else ResidentWeight(share, device)
             for number, share in shares.items()
         }
         on = pieces.device_mesh(mesh, pieces.PARAMETER_AXES, device)
@@ -130,7 +78,9 @@ class Shards:
         self.state = {**state, **others, **self._own}
         self._tables = {name: self._table_of(name) for name in state} if self._module else {}
 
-    def fill(self, state: Mapping[str, torch.Tensor], held: Sequence[Held], weights: Weights, seed: int) -> None:
+    def fill(
+        self, state: Mapping[str, torch.Tensor], held: Sequence[HeldTensor], weights: WeightSource, seed: int
+    ) -> None:
         """From the model's own `state`, of which this process has `held`.
 
         Of files it reads only its pieces. Under a function, one block at a time is whole.
@@ -138,7 +88,7 @@ class Shards:
         if not callable(weights):
             self._fill_pieces(held, weights, seed)
         else:
-            blocks: dict[int | None, list[Held]] = {}
+            blocks: dict[int | None, list[HeldTensor]] = {}
             for each in held:
                 blocks.setdefault(self._block_of(each.names), []).append(each)
 
@@ -158,16 +108,16 @@ class Shards:
 
     def resident(self) -> list[torch.Tensor]:
         """The weights that graphs read in place, 16-bit copies among them."""
-        return [weight.read() for weight in self._weights.values() if isinstance(weight, _Resident)]
+        return [weight.read() for weight in self._weights.values() if isinstance(weight, ResidentWeight)]
 
     def identity(self, value: Value) -> int:
         """The id of the tensor that a parameter or buffer of a trace stands for."""
         return id(self._own.get(value.name, value.tensor))
 
-    def gradient(self, held: Held, stage: int) -> Gradient:
+    def gradient(self, held: HeldTensor, stage: int) -> EarlyGradient:
         """Of a parameter that is not sharded."""
         weight = self._weights[held.number]
-        assert isinstance(weight, _Resident)
+        assert isinstance(weight, ResidentWeight)
         return weight.gradient(held, stage)
 
     def holds(self, value: Value) -> bool:
@@ -193,7 +143,7 @@ class Shards:
         readers: dict[str, Callable[[], torch.Tensor]] = {}
         units = self._units.of_stage[stage] if self._units else None
         for name, number in self._numbers.items():
-            if isinstance(weight := self._weights[number], _Resident):
+            if isinstance(weight := self._weights[number], ResidentWeight):
                 readers[name] = weight.read
             elif units and name in self._stages[stage]:
                 readers[name] = functools.partial(units.weight, number)
@@ -246,7 +196,7 @@ class Shards:
             for stage in units.of_stage.values():
                 stage.overlaps = [next(agreed) for _ in stage.overlaps]
 
-    def _share_of(self, held: Held) -> Share:
+    def _share_of(self, held: HeldTensor) -> LocalWeight:
         tensor, axis = held.tensor, self._axes.get(held.names[0])
         shape = tuple(
             size // self._plan.tensor_parallel if at == axis else size for at, size in enumerate(tensor.shape)
@@ -255,7 +205,7 @@ class Shards:
         stages = tuple(at for at, names in self._stages.items() if not names.isdisjoint(held.names))
         block = self._block_of(held.names) if len(stages) == 1 else None
         stored = torch.float32 if has_master else tensor.dtype
-        return Share(
+        return LocalWeight(
             number=held.number,
             shape=shape,
             dtype=tensor.dtype,
@@ -275,10 +225,10 @@ class Shards:
         found = set(map(block, names))
         return found.pop() if len(found) == 1 else None
 
-    def _parameter(self, held: Held, mesh: DeviceMesh) -> torch.nn.Parameter:
+    def _parameter(self, held: HeldTensor, mesh: DeviceMesh) -> torch.nn.Parameter:
         weight, own = self._weights[held.number], held.tensor
         axis = self._axes.get(held.names[0])
-        data = pieces.distributed(weight.piece, own.shape, mesh, axis, isinstance(weight, _Sharded))
+        data = pieces.distributed(weight.piece, own.shape, mesh, axis, isinstance(weight, GatheredWeight))
         parameter = torch.nn.Parameter(data, own.requires_grad)
         for hook in leaves.gradient_hooks(own):
             parameter.register_hook(hook)
@@ -286,7 +236,7 @@ class Shards:
             parameter.register_post_accumulate_grad_hook(after)
         return parameter
 
-    def _fill_pieces(self, held: Sequence[Held], sources: Mapping[str, Stored] | None, seed: int) -> None:
+    def _fill_pieces(self, held: Sequence[HeldTensor], sources: Mapping[str, Stored] | None, seed: int) -> None:
         """A piece that has no source is cut from the values of the rank's first process."""
         parameters = [each for each in held if each.number in self._parameters]
         buffers = [each for each in held if each.number not in self._parameters]
@@ -297,7 +247,9 @@ class Shards:
             materialise(self._module, buffers, sources, self._device, seed)
             for each in parameters:
                 if sources and (source := sources.get(each.names[0])):
-                    self._weights[each.number].piece.copy_(source.read(pieces.Box.of(self._parameters[each.number])))
+                    self._weights[each.number].piece.copy_(
+                        source.read(pieces.TensorBox.of(self._parameters[each.number]))
+                    )
 
         together(read, self._device)
         mesh = self._plan.mesh
@@ -307,7 +259,7 @@ class Shards:
             copy_from_leader([each._replace(tensor=whole, holders=Peers(alike, self._alike))])
             self._keep_piece(each.number, whole)
 
-    def _fill_block(self, block: Sequence[Held], weights: Weights, seed: int) -> None:
+    def _fill_block(self, block: Sequence[HeldTensor], weights: WeightSource, seed: int) -> None:
         whole = [
             each._replace(tensor=torch.nn.Parameter(each.tensor.detach().clone(), requires_grad=False))
             if each.number in self._parameters
@@ -321,7 +273,7 @@ class Shards:
             self._keep_piece(each.number, each.tensor.detach())
 
     def _keep_piece(self, number: int, whole: torch.Tensor) -> None:
-        self._weights[number].piece.copy_(pieces.Box.of(self._parameters[number]).within(whole))
+        self._weights[number].piece.copy_(pieces.TensorBox.of(self._parameters[number]).within(whole))
 
     def _table_of(self, name: str) -> tuple[Any, str]:
         assert self._module is not None

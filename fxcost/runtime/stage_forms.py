@@ -28,7 +28,7 @@ class StageModule(NamedTuple):
     overlaps: list[int]  # for `StageUnits`
 
 
-class Sized(NamedTuple):
+class SizedModule(NamedTuple):
     """A stage's module, which several traces may share, with the numbers of one of them.
 
     After `activate` the module computes that trace, until another trace is activated.
@@ -44,7 +44,7 @@ class Sized(NamedTuple):
 
 
 class _Kept(NamedTuple):
-    sized: Sized
+    sized: SizedModule
     live: frozenset[int]  # the positions in the table that it reads
 
 
@@ -56,7 +56,7 @@ class StageForms:
 
     def module_for(
         self, tape: Tape, contents: StageContents, regions: Regions, build: Callable[[Rewrite], StageModule]
-    ) -> Sized:
+    ) -> SizedModule:
         """A number stays in the module's code until a second value of it has been seen."""
         effects = {effect: at for at, effect in enumerate(dict.fromkeys(step.effect for step in contents.steps))}
         numbers: list[float] = []
@@ -70,7 +70,7 @@ class StageForms:
             sized = kept.sized._replace(numbers=numbers, is_reused=True)
         else:
             table = list(numbers)
-            sized = Sized(build(_reading(table, live, effects)), numbers, table)
+            sized = SizedModule(build(_reading(table, live, effects)), numbers, table)
         self._kept[form] = _Kept(sized, live)
         if len(self._kept) > MOST_FORMS:
             del self._kept[next(iter(self._kept))]

@@ -11,7 +11,7 @@ from fxcost.ir.tape import STATE_KINDS, Value, ancestors
 from fxcost.planner.events import Events
 from fxcost.records.plan import ACTION_KINDS
 from fxcost.runtime.failures import StageFailed
-from fxcost.runtime.stage_forms import Sized
+from fxcost.runtime.stage_forms import SizedModule
 from fxcost.stages.dataflow import Crossing, StageContents, wire_order
 from fxcost.torch_compat.pipelining import Around, Failure, Message, Schedule, Stage, Task, Tensors
 
@@ -19,7 +19,7 @@ from fxcost.torch_compat.pipelining import Around, Failure, Message, Schedule, S
 class StageGraph:
     """One stage of one trace."""
 
-    def __init__(self, index: int, sized: Sized, contents: StageContents, last: bool, home: torch.device) -> None:
+    def __init__(self, index: int, sized: SizedModule, contents: StageContents, last: bool, home: torch.device) -> None:
         """`home` is the tape's."""
         self.index, self._sized, self._inputs, self._last = index, sized, contents.inputs, last
         self._graph, self._deferral, self.overlaps = sized.module

@@ -71,7 +71,7 @@ def state_of(model: Any, trace: Callable[[], Tape]) -> dict[str, torch.Tensor]:
     return annotations.state_of(model)
 
 
-class Held(NamedTuple):
+class HeldTensor(NamedTuple):
     """A tensor that this process holds, or holds a piece of."""
 
     tensor: torch.Tensor
@@ -95,7 +95,7 @@ def can_shard(tensor: torch.Tensor) -> bool:
     return is_dense_weight(tensor) and tensor.is_floating_point() and tensor.dim() > 0 and tensor.numel() > 0
 
 
-def held_here(record: PlanRecord, state: Mapping[str, torch.Tensor]) -> list[Held]:
+def held_here(record: PlanRecord, state: Mapping[str, torch.Tensor]) -> list[HeldTensor]:
     """A tensor that no stage names stays with the first rank."""
     ranks: dict[str, set[int]] = {}
     for stage in record.stages:
@@ -115,11 +115,11 @@ def held_here(record: PlanRecord, state: Mapping[str, torch.Tensor]) -> list[Hel
         holders = peers(homes, copied if own[0] in split else (*copied, "tensor"))
         contributors = peers(homes, (*unsummed, "tensor") if own[0] in summed else unsummed)
         if holders and contributors:
-            held.append(Held(state[own[0]], own, holders, contributors, number))
+            held.append(HeldTensor(state[own[0]], own, holders, contributors, number))
     return held
 
 
-def copy_from_leader(held: Iterable[Held]) -> None:
+def copy_from_leader(held: Iterable[HeldTensor]) -> None:
     for each in (each for each in held if len(each.holders.ranks) > 1):
         for tensor in (part.detach() for part in stored_tensors(fsdp.local(each.tensor)) if part.numel()):
             data = tensor.contiguous()

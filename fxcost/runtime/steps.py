@@ -23,7 +23,7 @@ from fxcost.runtime.gradients import InputGradients, LostGradients, StepGradient
 from fxcost.runtime.holdings import Holdings
 from fxcost.runtime.local_batches import repeated
 from fxcost.runtime.microbatch import ThisProcess
-from fxcost.runtime.program import Work
+from fxcost.runtime.program import StepWork
 from fxcost.runtime.programs import Programs
 from fxcost.runtime.retracing import Retracer
 from fxcost.runtime.weights import draw_seed, seed_generators
@@ -34,7 +34,7 @@ from fxcost.torch_compat.pipelining import Around
 _SAMPLED = 256  # elements of each input that the ranks compare
 
 
-class Groups(NamedTuple):
+class ProcessGroups(NamedTuple):
     """The processes that this one talks to."""
 
     pipeline: dist.ProcessGroup | None
@@ -44,7 +44,7 @@ class Groups(NamedTuple):
     same_inputs: copies.Peers  # that add up an input's gradient
 
     @classmethod
-    def of(cls, mesh: Mesh, local_batches: bool, device: torch.device) -> "Groups":
+    def of(cls, mesh: Mesh, local_batches: bool, device: torch.device) -> "ProcessGroups":
         """Every process must ask."""
         pipeline = copies.group_along(mesh, "pipeline")
         dist.all_reduce(torch.zeros(1, device=device), group=pipeline)  # NCCL's first call needs all
@@ -59,7 +59,12 @@ class Groups(NamedTuple):
 
 class Steps:
     def __init__(
-        self, retracer: Retracer, holdings: Holdings, loss_fn: LossFn | None, process: ThisProcess, groups: Groups
+        self,
+        retracer: Retracer,
+        holdings: Holdings,
+        loss_fn: LossFn | None,
+        process: ThisProcess,
+        groups: ProcessGroups,
     ) -> None:
         self._retracer, self._holdings, self._loss_fn = retracer, holdings, loss_fn
         self._process, self._groups, self._device, self._shards = process, groups, process.device, holdings.shards
@@ -131,12 +136,12 @@ class Steps:
             together(self._lost.check_cleared, self._device)
             self._lost = None
 
-    def _prepare(self, args: Any, kwargs: Any, target: Any, backward: bool) -> Work:
+    def _prepare(self, args: Any, kwargs: Any, target: Any, backward: bool) -> StepWork:
         local = self._process.local_batches
         facts: dict[str, Any] = {}
         of_batch = {} if local else facts  # what the ranks that share a batch must agree on
 
-        def prepare() -> Work:
+        def prepare() -> StepWork:
             self._holdings.follow_the_state()
             inputs, loss_fn = self._inputs(args, kwargs, target, backward)
             with self._sharing_tensors(), self._shards.standing_in() if self._shards else contextlib.nullcontext():
@@ -169,7 +174,9 @@ class Steps:
             work.pool(list(map(id, self._holdings.state.values())), self._groups.replicas, self._device)
         return work
 
-    def _early_sums(self, work: Work, weights: list[copies.Held], trained: list[copies.Held]) -> EarlySums:
+    def _early_sums(
+        self, work: StepWork, weights: list[copies.HeldTensor], trained: list[copies.HeldTensor]
+    ) -> EarlySums:
         gradients = []
         for weight, copy in zip(weights, trained, strict=True):
             stage = self._sole_stages.get(copy.names[0])
@@ -202,7 +209,7 @@ class Steps:
             raise UsageError("An input is on the meta device, and has no data to train on. Pass real tensors.")
         return inputs.to(self._device), loss_fn
 
-    def _run(self, work: Work, early: EarlySums | None) -> list[Any]:
+    def _run(self, work: StepWork, early: EarlySums | None) -> list[Any]:
         """With `early`, backward too. If a stage raises, every rank raises its error, with the buffers as before."""
         backward = early is not None
         changed = [each for each in self._holdings.held if id(each.tensor) in work.changed]
@@ -238,7 +245,7 @@ class Steps:
         copies.copy_from_leader(changed)
         return found
 
-    def _total(self, work: Work, rows: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    def _total(self, work: StepWork, rows: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         """The loss of the whole batch, and what it was divided by at the end. It sets the metrics."""
         total = torch.zeros(2 + work.meters.size, dtype=torch.float64, device=self._device)
         if rows and self._process.at.tensor == 0:  # the others of its group have the same

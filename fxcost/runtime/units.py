@@ -34,7 +34,7 @@ from fxcost.torch_compat import fsdp
 from fxcost.torch_compat.pipelining import WeightGradients
 
 
-class Share(NamedTuple):
+class LocalWeight(NamedTuple):
     """A weight as this device's graphs read it."""
 
     number: int
@@ -52,10 +52,10 @@ class _Call(NamedTuple):
     run: Callable[[], None]
 
 
-class Unit:
+class ShardedUnit:
     """Weights that are gathered, freed and reduced together."""
 
-    def __init__(self, shares: Sequence[Share], mesh: DeviceMesh, device: torch.device) -> None:
+    def __init__(self, shares: Sequence[LocalWeight], mesh: DeviceMesh, device: torch.device) -> None:
         self.stages, self.block = shares[0].stages, shares[0].block
         self.readers = 0  # micro-batches between their forward and backward
         self.trained: list[int] = []
@@ -116,7 +116,7 @@ class Unit:
                 fsdp.after_backward(module)
 
 
-def _sharded_module(shares: Sequence[Share], mesh: DeviceMesh, device: torch.device) -> Any:
+def _sharded_module(shares: Sequence[LocalWeight], mesh: DeviceMesh, device: torch.device) -> Any:
     module, dtype, stored = torch.nn.Module(), shares[0].dtype, shares[0].stored
     for share in shares:
         empty = torch.empty(share.shape, dtype=stored, device="meta")
@@ -133,12 +133,12 @@ class Units:
     """Those of one process."""
 
     def __init__(
-        self, shares: Sequence[Share], stages: Sequence[int], full: bool, mesh: DeviceMesh, device: torch.device
+        self, shares: Sequence[LocalWeight], stages: Sequence[int], full: bool, mesh: DeviceMesh, device: torch.device
     ) -> None:
         members = collections.defaultdict(list)
         for share in shares:
             members[share.stages, share.block].append(share)
-        self._units = [Unit(each, mesh, device) for each in members.values()]
+        self._units = [ShardedUnit(each, mesh, device) for each in members.values()]
         self.shards = {number: shard for unit in self._units for number, shard in unit.shards.items()}
         self._root: Any = torch.nn.Module()
         self._root.units = torch.nn.ModuleList(module for unit in self._units for module in unit.modules)
@@ -161,7 +161,7 @@ class Units:
 class StageUnits:
     """The scripts of one stage's actions. Its blocks are numbered from 0, in the order in which they run."""
 
-    def __init__(self, units: Sequence[Unit], full: bool, whole: dict[int, torch.Tensor]) -> None:
+    def __init__(self, units: Sequence[ShardedUnit], full: bool, whole: dict[int, torch.Tensor]) -> None:
         self._roots = [unit for unit in units if unit.block is None]
         self._blocks = sorted((unit for unit in units if unit.block is not None), key=lambda unit: unit.block or 0)
         self.block_of = {number: at for at, unit in enumerate(self._blocks) for number in unit.shards}
@@ -240,7 +240,7 @@ class StageUnits:
         """The second half of a split backward has its reductions in the order in which the first half left blocks."""
         self._script.popleft().run()
 
-    def _gather(self, unit: Unit, following: Unit | None = None) -> None:
+    def _gather(self, unit: ShardedUnit, following: ShardedUnit | None = None) -> None:
         unit.gather()
         for number in unit.shards.keys() - self._whole.keys():
             self._whole[number] = unit.weight(number)  # FSDP keeps this tensor, and resizes its storage

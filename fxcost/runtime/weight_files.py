@@ -12,7 +12,7 @@ import torch
 
 from fxcost.errors import FormatError
 from fxcost.records.files import PathLike, read_text
-from fxcost.runtime.pieces import Box
+from fxcost.runtime.pieces import TensorBox
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -24,11 +24,11 @@ class Stored(NamedTuple):
     """A tensor that has not been read yet."""
 
     shape: tuple[int, ...]
-    read: Callable[[Box], torch.Tensor]
+    read: Callable[[TensorBox], torch.Tensor]
     dtype: str = ""  # as safetensors names it
 
     def whole(self) -> torch.Tensor:
-        return self.read(Box.around(self.shape))
+        return self.read(TensorBox.around(self.shape))
 
 
 def locate(weights: PathLike) -> Path:
@@ -102,7 +102,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise FormatError(f"{path} holds no JSON object ({error}). Save or download it again.") from error
 
 
-def _read(file: Any, key: str, box: Box) -> torch.Tensor:
+def _read(file: Any, key: str, box: TensorBox) -> torch.Tensor:
     if not all(box.sizes):
         return torch.empty(box.sizes)
     return file.get_slice(key)[tuple(map(slice, box.offsets, box.ends))] if box.sizes else file.get_tensor(key)
@@ -113,7 +113,7 @@ def _in_checkpoint(folder: Path) -> dict[str, Stored]:
 
     index = checkpoint_files.read_index(folder)
 
-    def read(name: str, box: Box) -> torch.Tensor:
+    def read(name: str, box: TensorBox) -> torch.Tensor:
         return next(checkpoint_files.checked_pieces(folder, index, {name: box}))[1]
 
     sizes = {name: getattr(listed, "size", None) for name, listed in index.state_dict_metadata.items()}
@@ -155,7 +155,7 @@ def _block(shape: tuple[int, ...], scale: Stored, stated: list[int] | None) -> t
     return tuple(size // count for size, count in zip(shape, grid, strict=True)) if even else None
 
 
-def _read_scaled(stored: Stored, scale: Stored, block: tuple[int, ...], box: Box) -> torch.Tensor:
+def _read_scaled(stored: Stored, scale: Stored, block: tuple[int, ...], box: TensorBox) -> torch.Tensor:
     scales = scale.whole().float().reshape(scale.shape + (1,) * (len(block) - len(scale.shape)))
     for axis, (start, end, size) in enumerate(zip(box.offsets, box.ends, block, strict=True)):
         scales = scales.index_select(axis, torch.arange(start, end) // size)

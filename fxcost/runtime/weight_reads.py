@@ -17,7 +17,7 @@ from fxcost.torch_compat import fsdp
 def read_by_call(
     graph: fx.Graph, nodes: Mapping[Value, fx.Node], readers: Mapping[str, Callable[[], torch.Tensor]]
 ) -> None:
-    """The weights that `readers` names come from calling those."""
+    """Have the graph get each weight that `readers` names by calling its reader, and no longer as an attribute."""
     for value, node in nodes.items():
         if node.op == "get_attr" and value.name in readers:
             node.op, node.target = "call_function", Target(readers[value.name], "weight")

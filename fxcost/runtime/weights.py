@@ -7,13 +7,15 @@ import torch
 
 from fxcost.capture.meta_mode import buffer_data, constant_data
 from fxcost.errors import UsageError
-from fxcost.runtime.state import Held
+from fxcost.runtime.state import HeldTensor
 from fxcost.runtime.weight_files import Stored
 
-Weights = Mapping[str, Stored] | Callable[[torch.nn.Module], object] | None  # by name, or an initialiser of modules
+WeightSource = (
+    Mapping[str, Stored] | Callable[[torch.nn.Module], object] | None
+)  # by name, or an initialiser of modules
 
 
-def materialise(model: Any, held: Sequence[Held], weights: Weights, device: torch.device, seed: int) -> None:
+def materialise(model: Any, held: Sequence[HeldTensor], weights: WeightSource, device: torch.device, seed: int) -> None:
     module = model if isinstance(model, torch.nn.Module) else torch.nn.Module()
     sources = weights if isinstance(weights, Mapping) else {}
     blank = [each for each in held if each.tensor.is_meta and each.names[0] not in sources]
@@ -49,7 +51,7 @@ def fill(tensor: torch.Tensor, device: torch.device, data: torch.Tensor | None) 
     torch.utils.swap_tensors(tensor, real)
 
 
-def _constant(module: torch.nn.Module, held: Held) -> torch.Tensor | None:
+def _constant(module: torch.nn.Module, held: HeldTensor) -> torch.Tensor | None:
     if isinstance(held.tensor, torch.nn.Parameter):
         return None
     owner, _, name = held.names[0].rpartition(".")
@@ -59,7 +61,7 @@ def _constant(module: torch.nn.Module, held: Held) -> torch.Tensor | None:
         return constant_data(held.tensor)
 
 
-def refuse_blanks(blank: Sequence[Held], problem: str) -> None:
+def refuse_blanks(blank: Sequence[HeldTensor], problem: str) -> None:
     if blank:
         more = f", like {len(blank) - 1} more" if len(blank) > 1 else ""
         raise UsageError(

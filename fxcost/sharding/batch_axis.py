@@ -48,7 +48,7 @@ class BatchAxis:
 
     def __init__(self, whole: Tape, part: Tape, cut: Cut, axes: Mapping[Value, int] | None = None) -> None:
         self.whole, self.facts, self.parts = whole, ValueFacts(whole), cut.parts
-        self.blind = whole is part
+        self.blind = whole is part  # there is only one trace, so no shapes can be compared
         self._cut = Cut(1) if self.blind else cut
         self._pairing = twins.pair_steps(whole, part, self._cut)
         self.twin: dict[Value, Value] = dict(zip(whole.inputs, part.inputs, strict=True))
@@ -66,7 +66,7 @@ class BatchAxis:
         self.sums = LoopSums(whole, part)
         self._reductions: dict[Value, Step] = {}  # where each averaged value lost the axis
         self._row_weights: dict[Hashable, Weight] = {}  # of a mean over the rows that have this source
-        self._comparisons: dict[Hashable, twins.Comparison] = {}
+        self._comparisons: dict[Hashable, twins.CallComparison] = {}
         self._guessed: set[Step | None] = set()
         self._plain: dict[Hashable, list[Placement]] = {}  # the results of calls that needed no patch and no weight
 
@@ -171,9 +171,9 @@ class BatchAxis:
         if twin and patch != Patch():
             self.patches[step] = twin, patch
 
-    def _compare(self, step: Step, twin: Step | None, shifts: dict[int, int], numbered: int) -> twins.Comparison:
+    def _compare(self, step: Step, twin: Step | None, shifts: dict[int, int], numbered: int) -> twins.CallComparison:
         if twin is None or twin is step:
-            return twins.Comparison()
+            return twins.CallComparison()
         if step.func is torch.nn.functional.ctc_loss:
             self.is_for_one_part = True
             return twins.compare_lengths(step, twin, self._cut)
@@ -183,7 +183,7 @@ class BatchAxis:
         return self._comparisons[key]
 
     def _checked(
-        self, step: Step, value: Value, twin: Value | None, result: Placement, comparison: twins.Comparison
+        self, step: Step, value: Value, twin: Value | None, result: Placement, comparison: twins.CallComparison
     ) -> Placement:
         """The result's placement, if the twin has the shape that follows from it."""
         if isinstance(result, Mixed) or twin is None:
@@ -209,7 +209,11 @@ class BatchAxis:
         return result if guess == SAME else Mixed(Reason.DIFFERS)
 
     def _same_or_blind(self, step: Step, value: Value, result: Same | Filled) -> Placement:
-        """With one trace there is no telling which constants grow with the batch, so those that could are left free."""
+        """The placement of a result that has one shape in both traces.
+
+        With only one trace, nothing shows whether a constant grows with the batch. So it keeps the splits that it could
+        stand for.
+        """
         return result if self.blind and value.spec.shape else SAME
 
     def _place(self, step: Step, value: Value, twin: Value | None, result: Placement) -> None:
@@ -281,7 +285,10 @@ class BatchAxis:
         self.weights.pop(value, None)
 
     def _guess(self, value: Value, twin: Value | None) -> None:
-        """What follows from the inputs alone need not be proved: each part can be handed the whole batch's."""
+        """Give a value that could not be proved the placement that its shape suggests.
+
+        One that follows from the inputs alone needs no proof, since each part can be handed the whole batch's.
+        """
         self.unproven.add(value)
         self._guessed.add(value.producer)
         self.placed[value] = _by_shape(value, twin, self._cut) if twin else Mixed(Reason.DIFFERS)

@@ -15,7 +15,7 @@ from fxcost.sharding.placements import (
     Averaged,
     Cut,
     Filled,
-    Groups,
+    GroupSizes,
     Mixed,
     Owned,
     Placement,
@@ -72,7 +72,7 @@ def _follow(call: OpCall, name: str, operands: Sequence[Placement], cut: Cut) ->
         return owners.pop() if len(owners) == 1 else Mixed(Reason.CONFLICT)
     if Averaged in kinds:
         return _of_averages(call, name, operands) if kinds <= {Averaged, Same, Filled} else Mixed(Reason.NONLINEAR)
-    if Groups in kinds:
+    if GroupSizes in kinds:
         return indexing.of_groups(call, operands[0] if name in COPIES else None, operands)
     return _of_splits(call, name, operands, cut)
 

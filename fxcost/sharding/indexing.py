@@ -10,7 +10,7 @@ from fxcost.sharding.placements import (
     Averaged,
     Cut,
     Filled,
-    Groups,
+    GroupSizes,
     Mixed,
     Placement,
     Reason,
@@ -38,10 +38,10 @@ def of_groups(call: OpCall, copied: Placement | None, operands: Sequence[Placeme
     name, first, last = name_of(call), operands[0], operands[-1]
     if copied:
         return copied
-    if name == "cumsum" and isinstance(first, Groups) and not first.ends:
-        return Groups(first.rows, ends=True)
+    if name == "cumsum" and isinstance(first, GroupSizes) and not first.ends:
+        return GroupSizes(first.rows, ends=True)
     if name == "_grouped_mm" and isinstance(first, Split):
-        by_rows = first.dim == 0 and first.rows and last == Groups(first.rows, ends=True) and not first.numbers
+        by_rows = first.dim == 0 and first.rows and last == GroupSizes(first.rows, ends=True) and not first.numbers
         if by_rows and len(call.inputs[1].shape) == 3 and isinstance(operands[1], Same):
             return first
     return Mixed(Reason.ALONG)
@@ -63,7 +63,7 @@ def _histogram(call: OpCall, operands: Sequence[Placement], cut: Cut) -> Found:
     keys = operands[0]
     if not isinstance(keys, Split) or keys.numbers or call.arg("min") == call.arg("max"):  # else the data set the bins
         return None
-    return Groups(keys.rows) if keys.rows and keys.rows.is_sorted else Averaged(cut.parts)
+    return GroupSizes(keys.rows) if keys.rows and keys.rows.is_sorted else Averaged(cut.parts)
 
 
 def _divide(call: OpCall, operands: Sequence[Placement], cut: Cut) -> Found:

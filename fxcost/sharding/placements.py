@@ -65,7 +65,7 @@ class Owned:
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Groups:
+class GroupSizes:
     """How many of the sorted `rows` have each key, or with `ends`, where each key's rows end."""
 
     rows: Rows
@@ -90,7 +90,7 @@ class Mixed:
     reason: Reason
 
 
-Placement = Split | Same | Filled | Averaged | Owned | Groups | Mixed
+Placement = Split | Same | Filled | Averaged | Owned | GroupSizes | Mixed
 SAME, FILLED = Same(), Filled()
 MINE, OTHERS = Owned(True), Owned(False)
 

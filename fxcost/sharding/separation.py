@@ -14,7 +14,7 @@ from fxcost.sharding.placements import SAME, Averaged, Cut, Placement, Reason, S
 from fxcost.sharding.weights import Count, Patch, Weight
 
 
-class Share(NamedTuple):
+class LossShare(NamedTuple):
     """The whole batch's loss is the mean over the micro-batches of `weight` times `value`, over a divisor.
 
     The divisor is the whole batch's own `divisor`, or else the mean of each micro-batch's `late` count.
@@ -27,7 +27,7 @@ class Share(NamedTuple):
 
 
 class Separation(NamedTuple):
-    share: Share | None  # None for a model that returns no loss
+    share: LossShare | None  # None for a model that returns no loss
     patches: dict[Step, Patch]  # for the micro-batch's steps
     findings: list[Finding]  # among the whole batch's steps
     outputs: list[Placement]  # of the tape's
@@ -103,10 +103,10 @@ def _loss(tape: Tape) -> Loss | None:
     raise UsageError("loss_fn must return a scalar, or a pair (sum, count) whose count is one number above 0.")
 
 
-def _share_of_all(loss: Loss) -> Share:
+def _share_of_all(loss: Loss) -> LossShare:
     if isinstance(loss.divisor, Value):
-        return Share(loss.value, late=_own_count(loss.divisor, 1.0))
-    return Share(loss.value, divisor=_divisor(loss.divisor))
+        return LossShare(loss.value, late=_own_count(loss.divisor, 1.0))
+    return LossShare(loss.value, divisor=_divisor(loss.divisor))
 
 
 def _divisor(count: float | None) -> float:
@@ -133,27 +133,27 @@ def _as_pair(axis: BatchAxis, loss: Loss, own: Loss) -> tuple[Loss, Loss]:
     return loss, own
 
 
-def _share(axis: BatchAxis, loss: Loss, own: Loss) -> Share:
+def _share(axis: BatchAxis, loss: Loss, own: Loss) -> LossShare:
     weight = axis.weights.get(loss.value, Weight())
     if weight.by and not weight.by.early:
         if loss.divisor is None:  # a mean that divides by what only the step can count
-            return Share(own.value, weight, late=weight.by)
+            return LossShare(own.value, weight, late=weight.by)
         axis.findings[loss.value.producer] = Finding(loss.value.producer, Reason.LATE)  # type: ignore[index,arg-type]
         weight = Weight(weight.scale)
     if loss.divisor is None:
-        return Share(own.value, weight)
+        return LossShare(own.value, weight)
     proven = axis.placed.get(loss.value) == Averaged() or not _behind(axis, [loss.value])[1]
     if not proven or axis.blind:  # the user's word stands: sums and counts add up over the micro-batches
         return _share_of_all(own)
     if not isinstance(loss.divisor, Value):
-        return Share(own.value, weight, _divisor(loss.divisor))
+        return LossShare(own.value, weight, _divisor(loss.divisor))
     if axis.facts.follows_from_inputs(loss.divisor):
         axis.from_whole.add(loss.divisor)
-        return Share(own.value, weight, loss.divisor)
+        return LossShare(own.value, weight, loss.divisor)
     scale, count = axis.weights.get(loss.divisor, Weight())
     if count or not isinstance(own.divisor, Value):
         axis.findings[loss.divisor.producer] = Finding(loss.divisor.producer, Reason.LATE)  # type: ignore[index,arg-type]
-    return Share(own.value, weight, late=_own_count(own.divisor, scale))  # type: ignore[arg-type]
+    return LossShare(own.value, weight, late=_own_count(own.divisor, scale))  # type: ignore[arg-type]
 
 
 def _behind(axis: BatchAxis, roots: Sequence[Value]) -> tuple[dict[Step, Patch], list[Finding]]:

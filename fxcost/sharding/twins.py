@@ -94,7 +94,7 @@ def _origin(value: Value) -> Value:
     return value
 
 
-class Comparison(NamedTuple):
+class CallComparison(NamedTuple):
     """What it takes for a part's call to do what the whole batch's does."""
 
     possible: bool = True
@@ -102,29 +102,29 @@ class Comparison(NamedTuple):
     scale: float = 1.0  # for its result, where such a number is inside the function
 
 
-def compare(whole: Effect, part: Effect, shifts: Mapping[int, int], numbered: int) -> Comparison:
+def compare(whole: Effect, part: Effect, shifts: Mapping[int, int], numbered: int) -> CallComparison:
     """`shifts` and `numbered` are as in `follow_step`."""
     ours, theirs = whole.signature, part.signature
     alike = _equal(ours.arguments, theirs.arguments)
     if ours.mode != theirs.mode or not (alike or _settings(whole, shifts) == _settings(part, {})):
-        return Comparison(possible=False)
+        return CallComparison(possible=False)
     if not alike and not numbered and _brings_data(whole):
-        return Comparison(possible=_equal(_without_slices(ours.arguments), _without_slices(theirs.arguments)))
+        return CallComparison(possible=_equal(_without_slices(ours.arguments), _without_slices(theirs.arguments)))
     constants, others = _constants(whole), _constants(part)
     if constants == others:  # but `beta / len(x)` is the same in both only while `beta` is 0
         live = has_live_numbers(ours.arguments)
-        return Comparison(arguments=_with_numbers_of(ours.arguments, theirs.arguments, ("live",)) if live else None)
+        return CallComparison(arguments=_with_numbers_of(ours.arguments, theirs.arguments, ("live",)) if live else None)
     if (not alike or has_live_numbers(ours.arguments)) and not _settings(whole, {}):
-        return Comparison(arguments=_with_numbers_of(ours.arguments, theirs.arguments, ("live", "scalar", int)))
+        return CallComparison(arguments=_with_numbers_of(ours.arguments, theirs.arguments, ("live", "scalar", int)))
     last = whole.calls[-1]
     if constants[:-1] == others[:-1] and len(constants) == len(others) and len(last.inputs) == 1:
         (name, (number, *_)), (_, (other, *_)) = constants[-1], others[-1]
         if name == name_of(last) and name in ("mul", "div") and number and other:
-            return Comparison(scale=number / other if name == "mul" else other / number)
-    return Comparison(possible=False)
+            return CallComparison(scale=number / other if name == "mul" else other / number)
+    return CallComparison(possible=False)
 
 
-def compare_lengths(whole: Step, part: Step, cut: Cut) -> Comparison:
+def compare_lengths(whole: Step, part: Step, cut: Cut) -> CallComparison:
     """For a function that is given a length for each sample as plain numbers, as CTC is."""
 
     def share(item: Any) -> Any:
@@ -135,7 +135,7 @@ def compare_lengths(whole: Step, part: Step, cut: Cut) -> Comparison:
     (args, kwargs), (own_args, own_kwargs) = whole.arguments(), part.arguments()
     pairs = zip((*args, *kwargs.values()), (*own_args, *own_kwargs.values()), strict=True)
     plain = [(ours, list(theirs) if isinstance(theirs, tuple) else theirs) for ours, theirs in pairs]
-    return Comparison(all(isinstance(ours, Value) or share(ours) == theirs for ours, theirs in plain))
+    return CallComparison(all(isinstance(ours, Value) or share(ours) == theirs for ours, theirs in plain))
 
 
 def numbered_rows(whole: Effect, part: Effect, cut: Cut) -> int:

@@ -48,6 +48,6 @@ def _labels(ignored: int, labels: torch.Tensor, weight: torch.Tensor | None = No
 
 
 def weighted(value: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """A mean over nothing is NaN, and has weight 0."""
+    """`value * weight`, but 0 where the weight is 0: a mean over no elements is NaN, and must not spoil the sum."""
     wide = value.to(torch.promote_types(value.dtype, torch.float32))
     return (wide.masked_fill(weight == 0, 0) * weight.to(wide.dtype)).to(value.dtype)

@@ -17,7 +17,9 @@ from torch.nn import functional
 from fxcost.ir.graph_ops import Target
 from fxcost.ir.tape import Step, Value
 
-Gradient = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # (input, weight, output's gradient)
+GradientFormula = Callable[
+    [torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor
+]  # (input, weight, output's gradient)
 _CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
 _PRODUCTS = (torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.mm, torch.Tensor.__matmul__)
 # The position of the input among the arguments. The weight is the next.
@@ -82,7 +84,7 @@ class _Tap(torch.autograd.Function):
     """Passes a layer's output through. In backward it computes the weight's gradient, or puts that off."""
 
     @staticmethod
-    def forward(ctx: Any, output: Any, source: Any, weight: Any, gradient: Gradient, deferral: Deferral) -> Any:
+    def forward(ctx: Any, output: Any, source: Any, weight: Any, gradient: GradientFormula, deferral: Deferral) -> Any:
         ctx.save_for_backward(source)
         ctx.weight, ctx.gradient, ctx.deferral = weight, gradient, deferral
         return output.detach()  # autograd would take `output` itself for a view, and refuse a write to it
@@ -96,14 +98,14 @@ class _Tap(torch.autograd.Function):
         return grad, None, None, None, None
 
 
-def _add_gradient(gradient: Gradient, weight: torch.Tensor, operands: list[torch.Tensor]) -> None:
+def _add_gradient(gradient: GradientFormula, weight: torch.Tensor, operands: list[torch.Tensor]) -> None:
     with torch.no_grad():
         result = gradient(operands[0], weight, operands[1])
     operands.clear()
     weight.backward(result)
 
 
-def _gradient(func: Any, args: tuple[Any, ...]) -> Gradient:
+def _gradient(func: Any, args: tuple[Any, ...]) -> GradientFormula:
     defaults = 1, 0, 1, 1  # of a convolution's stride, padding, dilation and groups
     options = (*args[3:], *defaults[len(args[3:]) :]) if func in _CONVOLUTIONS else ()
 

@@ -13,11 +13,11 @@ from fxcost.ir.tape import Regions, Step, Tape, Value
 
 
 class Peaks(NamedTuple):
-    first: int  # as it allocates the parameters' gradients, with them
-    later: int  # as it adds to gradients that exist, without them
+    first: int  # in the first micro-batch, which allocates the parameters' gradients; they are included
+    later: int  # in a later one, which adds to those gradients; they are left out
 
 
-class Moment(NamedTuple):
+class OpMoment(NamedTuple):
     """One op's work in one direction. Its figures leave out the parameters' finished gradients."""
 
     reads: Sequence[Value]
@@ -59,9 +59,9 @@ class StageLiveness(Liveness):
         self._base -= sum(v.spec.nbytes for v in received) - sum(self._live[storage].nbytes for storage in arrived)
         self._grads = 0
         self._finished: list[Value] = []
-        self.forward_moments: list[Moment] = []
-        self.backward_moments: list[Moment] = []
-        self.weight_moments: list[Moment] = []  # once `weight_half` has run
+        self.forward_moments: list[OpMoment] = []
+        self.backward_moments: list[OpMoment] = []
+        self.weight_moments: list[OpMoment] = []  # once `weight_half` has run
         self._put_off: list[tuple[Value, int, list[Live]]] = []  # weight, the bytes of its product, what that reads
         early = {
             value
@@ -84,7 +84,7 @@ class StageLiveness(Liveness):
         # The most that is alive while each step runs, either way, in a later micro-batch.
         self.working = {step: figures.forward_peak - self._base for step, figures in self.by_step.items()}
         for step, peak in self.working.items():
-            self.forward_moments.append(Moment(step.inputs, peak - self.by_step[step].output, peak))
+            self.forward_moments.append(OpMoment(step.inputs, peak - self.by_step[step].output, peak))
         self.forward_peak = max([packing, *self.working.values()])
         self._later = self.held + sum(value.spec.nbytes for value in self._seeds)
         self.backward()
@@ -102,7 +102,7 @@ class StageLiveness(Liveness):
         self._first = max(self._first, self.by_step[step].backward_peak - self._base + widened)
         peak = self.by_step[step].backward_peak - self._base - grads
         self.working[step], self._later = max(self.working[step], peak), max(self._later, peak)
-        self.backward_moments.append(Moment(step.inputs, before, peak, self._finished))
+        self.backward_moments.append(OpMoment(step.inputs, before, peak, self._finished))
 
     def _replay(self, replay: Replay) -> None:
         before = self.ledger.total - self._base - self._grads
@@ -111,7 +111,7 @@ class StageLiveness(Liveness):
         self._first = max(self._first, peak - self._base + self._widened)
         self._later = max(self._later, peak - self._base - self._grads)
         reads = [value for step in replay.steps for value in step.inputs]
-        self.backward_moments.append(Moment(reads, before, max(peak - self._base - self._grads, before)))
+        self.backward_moments.append(OpMoment(reads, before, max(peak - self._base - self._grads, before)))
 
     def accumulate(self, leaf: Value, grad: Live, spec: TensorSpec) -> None:
         if leaf in self._late:
@@ -145,7 +145,7 @@ class StageLiveness(Liveness):
 
     @property
     def at_the_end(self) -> int:
-        """What is alive after backward, as a `Moment` counts."""
+        """What is alive after backward, as a `OpMoment` counts."""
         return self.ledger.total - self._base - self._grads
 
     def weight_half(self) -> tuple[int, Peaks]:
@@ -161,7 +161,7 @@ class StageLiveness(Liveness):
         fresh, self.weight_moments = set(self._late), []
         for at, (weight, product, lives) in enumerate(self._put_off):
             first, later = max(first, alive + product + grads), max(later, alive + product)
-            self.weight_moments.append(Moment([weight], alive, alive + product, [weight] if weight in fresh else []))
+            self.weight_moments.append(OpMoment([weight], alive, alive + product, [weight] if weight in fresh else []))
             alive -= sum(live.size for live in set(lives) if last.get(live) == at)
             summed = self._summed.get(weight, weight.spec.nbytes)
             if weight in fresh:

@@ -1,20 +1,15 @@
 """Positions in a flow in terms of the model's modules: its repeated blocks, and names for cuts and stages."""
 
 import bisect
-import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
 from fxcost.errors import PlanError, unknown_name
+from fxcost.ir.tape import lineage
 from fxcost.stages.dataflow import Dataflow
-
-
-def lineage(path: str) -> Iterator[str]:
-    """The module and those above it, outermost first, the model itself left out."""
-    return itertools.accumulate(path.split(".") if path else (), "{}.{}".format)
 
 
 class Outline:

@@ -32,7 +32,7 @@ class PlannedStage(NamedTuple):
     regions: tuple[tuple[int, int], ...]
 
 
-class Placement(NamedTuple):
+class StageCuts(NamedTuple):
     cuts: list[int]  # each stage's start, and then the end; a stage may be empty
     regions: list[list[tuple[int, int]]]  # for each stage
 
@@ -68,7 +68,7 @@ def check_model(record: PlanRecord, state: Mapping[str, torch.Tensor]) -> None:
         )
 
 
-def place(ops: Sequence[tuple[str, str]], planned: Sequence[PlannedStage | StageRecord], flow: Dataflow) -> Placement:
+def place(ops: Sequence[tuple[str, str]], planned: Sequence[PlannedStage | StageRecord], flow: Dataflow) -> StageCuts:
     """`ops` has the module and the function of each op that was planned."""
     count, steps = len(flow.ops), flow.tape.steps
     keys = _keys((step.module, step.op) for step in steps)
@@ -112,7 +112,7 @@ def place(ops: Sequence[tuple[str, str]], planned: Sequence[PlannedStage | Stage
 
     wanted = [[(following[start], following[stop]) for start, stop in stage.regions] for stage in planned]
     limits = replayable(flow) if any(wanted) else ([], [])
-    return Placement(cuts, [_safe(own, cuts[at], cuts[at + 1], *limits) for at, own in enumerate(wanted)])
+    return StageCuts(cuts, [_safe(own, cuts[at], cuts[at + 1], *limits) for at, own in enumerate(wanted)])
 
 
 def regions_within(

@@ -14,7 +14,7 @@ from fxcost.costs.memory.optimizers import as_stepped
 from fxcost.ir.tape import Value
 from fxcost.planner.chain import Running
 from fxcost.planner.occupancy import StageMemory
-from fxcost.stages.liveness import Moment, StageLiveness
+from fxcost.stages.liveness import OpMoment, StageLiveness
 from fxcost.stages.units import UnitsOfWeights
 
 ROOT = -1  # as a unit's number; blocks count from 0, in the order in which they run
@@ -49,7 +49,7 @@ class ShardedStage:
         own = max(moment.peak for moment in run.backward_moments) if run.backward_moments else plain.backward
         extra = max(plain.backward - max(own, plain.held + plain.output_grads), 0)
 
-        def peak(moments: Sequence[Moment], end: int, first: bool, gathers: bool = True, reduces: bool = True) -> int:
+        def peak(moments: Sequence[OpMoment], end: int, first: bool, gathers: bool = True, reduces: bool = True) -> int:
             usual = self._backward(moments, end, first, gathers, reduces, scatters=sharded_sums)
             if sharded_sums or first:
                 return usual
@@ -98,7 +98,7 @@ class ShardedStage:
         return max(peak, plain)
 
     def _backward(
-        self, moments: Sequence[Moment], end: int, first: bool, gathers: bool, reduces: bool, scatters: bool
+        self, moments: Sequence[OpMoment], end: int, first: bool, gathers: bool, reduces: bool, scatters: bool
     ) -> int:
         """The peak of a backward, or of a half of one. Without `scatters`, gradients add up unsharded."""
         running, sizes = self._running, self._sizes

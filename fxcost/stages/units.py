@@ -1,12 +1,11 @@
 """Which weights are gathered together when they are sharded, and how large their shards are."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from fxcost.costs.memory.optimizers import Optimizer, as_stepped
 from fxcost.ir.specs import TensorSpec
-from fxcost.ir.tape import Value
+from fxcost.ir.tape import Value, lineage
 from fxcost.planner.chain import Unit
 from fxcost.stages.homes import StateHomes
 
@@ -29,8 +28,7 @@ class UnitsOfWeights:
         self._homes, self._blocks, self.optimizer = homes, set(blocks), optimizer
 
     def block_of(self, weight: Value) -> str | None:
-        paths = itertools.accumulate(weight.name.split("."), "{}.{}".format)
-        return next((path for path in paths if path in self._blocks), None)
+        return next((path for path in lineage(weight.name) if path in self._blocks), None)
 
     def grouped(self, state: Iterable[Value]) -> dict[str | None, list[Value]]:
         groups: dict[str | None, list[Value]] = defaultdict(list, {None: []})

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import fxcost
 from fxcost.errors import FxcostWarning, GuardError, TraceError
 from tests import oracle, zoo
+from tests.zoo import ReverseGradient
 
 
 def assert_faithful(model, args=(), kwargs=None, other=None):
@@ -60,18 +61,7 @@ def test_real_models_replay_with_their_gradients(name):
     assert (report.forward.macs, report.backward.macs) == oracle.real_macs(model, args, kwargs)
 
 
-class Flip(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, scale):
-        ctx.scale = scale
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -ctx.scale * grad, None
-
-
-flip = Flip.apply
+flip = ReverseGradient.apply
 
 
 class Cube(torch.autograd.Function):

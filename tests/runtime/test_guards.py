@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from fxcost.errors import UsageError
 from fxcost.recipe import road
 from tests.runtime.alone import LABELS, Around, X, error_of, mlp, one_rank, our_warnings, plan_for
+from tests.zoo import ReverseGradient
 
 BETA = 0.0
 
@@ -45,17 +46,6 @@ class Trainer:
         return cross_entropy(output, target) + (beta / len(target) * output.square()).sum()
 
 
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, scale):
-        ctx.scale = scale
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -ctx.scale * grad, None
-
-
 def annealed(kind):
     """A model, a loss function, and what sets the coefficient."""
     beta, box, options, trainer = 0.0, [0.0], types.SimpleNamespace(loss={"beta": 0.0}), Trainer()
@@ -72,7 +62,7 @@ def annealed(kind):
         return lambda o, t: cross_entropy(o, t) + read() * o.square().mean()
 
     scaled = Around(lambda self, x: self.net(x) / (1 + self.beta))
-    reversing = Around(lambda self, x: self.net[2:](Reversed.apply(self.net[:2](x), numpy.exp(self.beta))))
+    reversing = Around(lambda self, x: self.net[2:](ReverseGradient.apply(self.net[:2](x), numpy.exp(self.beta))))
     scaled.beta = reversing.beta = 0.0
     smoothing = nn.CrossEntropyLoss()
     return {

@@ -1,7 +1,8 @@
 """From one placement on the group to another, each with its backward.
 
 Where all devices go on to do the same, each has the whole gradient. Where each goes on with its own share, each has a
-part of it, and the parts must be summed. A share is of axis `dim`, cut as `Split` describes with `outer`.
+part of it, and the parts must be summed. An argument `share` is (size, dim, outer): the number of devices, and the axis
+that is cut among them, as `Split` describes it.
 """
 
 import itertools

@@ -27,7 +27,11 @@ class _Pick(NamedTuple):
 
 
 def picks_its_share(whole: Step, local: Step, size: int) -> bool:
-    """Positions among a call's arguments are those of the whole axis, and no shape shows that of `x[..., :4] = 0`."""
+    """Whether the rows that the local step selects are this device's share of those that the whole one does.
+
+    An index in the arguments counts along the whole axis. On a share, `x[..., :4] = 0` would clear four columns on
+    every device, and its result would still have the right shape.
+    """
 
     def picks(step: Step) -> list[_Pick]:
         calls = [call for call in step.effect.calls if name_of(call) in PICKS]
@@ -63,7 +67,10 @@ def _numbers(*calls: OpCall) -> list[int | float]:
 
 
 def shared_draws(whole: Step, local: Step) -> set[bool]:
-    """Of each of its draws, whether all shares use it, as they do a mask that drops a channel from every token."""
+    """For each random draw of the step, whether all devices need the same one.
+
+    They do if it has the whole step's shape, as a mask has that drops one channel from every token.
+    """
 
     def shapes(step: Step) -> list[tuple[int, ...]]:
         calls = [call for call in step.effect.calls if torch.Tag.nondeterministic_seeded in call.op.tags]

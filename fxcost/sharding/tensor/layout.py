@@ -17,7 +17,7 @@ from fxcost.sharding.placements import Placement, Split
 
 
 @dataclasses.dataclass
-class Layout:
+class GroupLayout:
     """What is not named here is the same on every device."""
 
     placed: dict[Value, Split] = dataclasses.field(default_factory=dict)
@@ -26,12 +26,12 @@ class Layout:
     regrouped: set[Step] = dataclasses.field(default_factory=set)  # products whose columns must change devices
     losses: set[Step] = dataclasses.field(default_factory=set)
 
-    def update(self, other: "Layout") -> None:
+    def update(self, other: "GroupLayout") -> None:
         for field in dataclasses.fields(self):
             getattr(self, field.name).update(getattr(other, field.name))
 
-    def copy(self) -> "Layout":
-        copy = Layout()
+    def copy(self) -> "GroupLayout":
+        copy = GroupLayout()
         copy.update(self)
         return copy
 

@@ -83,7 +83,11 @@ def _resized(
 
 
 class OwnDraws(graph_ops.Whole):
-    """A random call on a share. The devices' generators run in step, so they only seed one of its own."""
+    """A random call on a share, for which each device needs different numbers.
+
+    The devices' generators must stay equal. So each draws one seed, adds its position, runs the call from that, and
+    puts its generator back.
+    """
 
     _made: dict[Any, "OwnDraws"] = {}  # noqa: RUF012
 

@@ -15,25 +15,27 @@ from fxcost.ir.tape import Step, Storage, Tape, Value
 from fxcost.probing.rewriting import Draft
 from fxcost.sharding.placements import SAME, Placement, Split
 from fxcost.sharding.tensor import conversions, vocabulary
-from fxcost.sharding.tensor.layout import Layout, Structure, named_arguments
+from fxcost.sharding.tensor.layout import GroupLayout, Structure, named_arguments
 from fxcost.sharding.tensor.local_calls import NotLocal, local_call, local_shape
 from fxcost.sharding.tensor.regions import BIASED
 
 
-class Weights(NamedTuple):
+class WeightLayout(NamedTuple):
     """How the parameters lie on the group, a tied one under each of its names."""
 
     split: Mapping[str, int]  # along this axis
     summed: frozenset[str]  # whole on every device, each of which gets a part of the gradient
 
 
-def one_device(structure: Structure, layout: Layout, size: int, weights: Weights | None) -> tuple[Tape, Weights]:
+def one_device(
+    structure: Structure, layout: GroupLayout, size: int, weights: WeightLayout | None
+) -> tuple[Tape, WeightLayout]:
     """The tape has meta tensors for the shares of weights. `weights` says how they already lie, if they do."""
-    builder = _Builder(structure, layout, size, weights)
+    builder = _OneDeviceBuilder(structure, layout, size, weights)
     return builder.build(), builder.weights
 
 
-def _shared_out(structure: Structure, layout: Layout) -> set[Step]:
+def _shared_out(structure: Structure, layout: GroupLayout) -> set[Step]:
     """The steps whose inputs get only a part of their gradient on each device.
 
     A step that every device repeats is among them if its result feeds nothing else, and it reads only weights and what
@@ -56,18 +58,18 @@ def _shared_out(structure: Structure, layout: Layout) -> set[Step]:
     return shared
 
 
-def _read_as(layout: Layout, step: Step, value: Value) -> Placement:
+def _read_as(layout: GroupLayout, step: Step, value: Value) -> Placement:
     return layout.reads[step][step.inputs.index(value)] if step in layout.reads else SAME
 
 
-def _bias_of(layout: Layout, step: Step) -> Value | None:
+def _bias_of(layout: GroupLayout, step: Step) -> Value | None:
     """That of a product whose sum is partial, which is added after the sum."""
     args = step.arguments()[0] if step in layout.partial and step.func in BIASED else ()
     return args[BIASED[step.func].bias] if len(args) == 3 else None
 
 
-class _Builder:
-    def __init__(self, structure: Structure, layout: Layout, size: int, weights: Weights | None) -> None:
+class _OneDeviceBuilder:
+    def __init__(self, structure: Structure, layout: GroupLayout, size: int, weights: WeightLayout | None) -> None:
         self._structure, self._tape, self._layout, self._size = structure, structure.tape, layout, size
         self._shared = _shared_out(structure, layout)
         self.weights = weights or self._choose_weights()
@@ -86,11 +88,11 @@ class _Builder:
             return step.outputs[0] in self._layout.placed
         return step in self._shared and _read_as(self._layout, step, value) == SAME
 
-    def _choose_weights(self) -> Weights:
+    def _choose_weights(self) -> WeightLayout:
         placed, readers = self._layout.placed, self._structure.readers
         params = {name: value for name, value in self._tape.state.items() if value.storage.kind == "param"}
         whole = {name: value for name, value in params.items() if value not in placed and readers[value]}
-        return Weights(
+        return WeightLayout(
             split={name: placed[value].dim for name, value in params.items() if value in placed},
             summed=frozenset(
                 name for name, value in whole.items() if all(self._gives_a_part(step, value) for step in readers[value])

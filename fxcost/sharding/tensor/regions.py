@@ -18,7 +18,7 @@ from fxcost.ir.tape import Step, Value
 from fxcost.sharding.axes import name_of
 from fxcost.sharding.calls import PICKS, picked_ranges
 from fxcost.sharding.placements import SAME, Placement, Split
-from fxcost.sharding.tensor.layout import Layout, Structure, loss_arguments, named_arguments
+from fxcost.sharding.tensor.layout import GroupLayout, Structure, loss_arguments, named_arguments
 from fxcost.sharding.tensor.solving import Solution, solve
 
 _FUSED = (2, 3, 4, 6)  # equal sections of one weight, as of gate and up, or of q, k and v
@@ -47,13 +47,15 @@ class Obstacle(NamedTuple):
     step: Step | None
 
 
-def find_regions(structure: Structure, size: int, refused: Collection[Effect]) -> tuple[Layout, dict[Step, Obstacle]]:
+def find_regions(
+    structure: Structure, size: int, refused: Collection[Effect]
+) -> tuple[GroupLayout, dict[Step, Obstacle]]:
     """`refused` are the calls that have turned out not to run on shares."""
-    layout, obstacles = Layout(), {}
+    layout, obstacles = GroupLayout(), {}
     for step in structure.tape.steps:
         if step not in layout.reads and structure.matrix_of(step) and _is_wide(step, structure):
             found = _region_from(step, structure, layout, size, refused)
-            if isinstance(found, Layout):
+            if isinstance(found, GroupLayout):
                 layout.update(found)
             else:
                 obstacles[step] = found
@@ -68,8 +70,8 @@ def _is_wide(step: Step, structure: Structure) -> bool:
 
 
 def _region_from(
-    seed: Step, structure: Structure, taken: Layout, size: int, refused: Collection[Effect]
-) -> Layout | Obstacle:
+    seed: Step, structure: Structure, taken: GroupLayout, size: int, refused: Collection[Effect]
+) -> GroupLayout | Obstacle:
     result = seed.outputs[0]
     last, width = len(result.spec.shape) - 1, result.spec.shape[-1]
     if width % size:
@@ -98,9 +100,9 @@ def _sections(step: Step, structure: Structure, width: int) -> tuple[int, ...]:
 
 
 class _Region:
-    def __init__(self, structure: Structure, taken: Layout, size: int, refused: Collection[Effect]) -> None:
+    def __init__(self, structure: Structure, taken: GroupLayout, size: int, refused: Collection[Effect]) -> None:
         self._structure, self._taken, self._size, self._refused = structure, taken, size, refused
-        self.layout = Layout()
+        self.layout = GroupLayout()
 
     def grow(self, result: Value, split: Split) -> Step | None:
         """From a product's result. Returns the step that stands in the way, if one does."""
@@ -232,7 +234,7 @@ class _Region:
         return True
 
 
-def _split_embeddings(structure: Structure, layout: Layout, size: int) -> None:
+def _split_embeddings(structure: Structure, layout: GroupLayout, size: int) -> None:
     """The largest table, and any whose rows a head has split."""
     lookups = [step for step in structure.tape.steps if step.func is functional.embedding and step not in layout.reads]
     most = max((step.inputs[1].spec.shape[0] for step in lookups), default=0)

@@ -5,13 +5,15 @@ from collections.abc import Collection
 from fxcost.ir.effects import Effect
 from fxcost.ir.tape import Step, Value
 from fxcost.sharding.placements import SAME, Split
-from fxcost.sharding.tensor.layout import Layout, Structure, loss_arguments
+from fxcost.sharding.tensor.layout import GroupLayout, Structure, loss_arguments
 from fxcost.sharding.tensor.solving import solve
 
 _SPARE_GATHERS = 2  # beyond one for each sum that is scattered: for a head, say, or an encoder's output
 
 
-def split_by_sequence(structure: Structure, regions: Layout, size: int, refused: Collection[Effect]) -> Layout:
+def split_by_sequence(
+    structure: Structure, regions: GroupLayout, size: int, refused: Collection[Effect]
+) -> GroupLayout:
     """Each sum is scattered along its longest axis but the last, and gathered only where a step needs all of it.
 
     Returns `regions` itself where that would take more collectives than it replaces.
@@ -45,7 +47,7 @@ def _sequence_axis(value: Value, structure: Structure, size: int) -> Split | Non
     return Split(max(range(len(lengths)), key=lambda dim: (lengths[dim], dim)))
 
 
-def _follow(step: Step, structure: Structure, layout: Layout, size: int) -> None:
+def _follow(step: Step, structure: Structure, layout: GroupLayout, size: int) -> None:
     given = tuple(SAME if value in structure.weights else layout.placed.get(value, SAME) for value in step.inputs)
     if not (structure.can_work_on_shares(step) and all(map(structure.can_be_split, (*step.inputs, *step.outputs)))):
         return

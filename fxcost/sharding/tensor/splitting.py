@@ -9,18 +9,18 @@ from fxcost.ir.effects import Effect
 from fxcost.ir.tape import Step, Tape
 from fxcost.sharding.tensor.layout import Structure
 from fxcost.sharding.tensor.local_calls import NotLocal
-from fxcost.sharding.tensor.one_device import Weights, one_device
+from fxcost.sharding.tensor.one_device import WeightLayout, one_device
 from fxcost.sharding.tensor.regions import Obstacle, find_regions
 from fxcost.sharding.tensor.sequence import split_by_sequence
 
 
 class Splitting(NamedTuple):
     tape: Tape
-    weights: Weights
+    weights: WeightLayout
     whole: tuple[str, ...]  # a sentence for each kind of layer that is not split
 
 
-def split_tensors(tape: Tape, size: int, by_sequence: bool, weights: Weights | None) -> Splitting:
+def split_tensors(tape: Tape, size: int, by_sequence: bool, weights: WeightLayout | None) -> Splitting:
     structure = Structure(tape)
     refused: set[Effect] = set()
     while True:
