@@ -71,6 +71,7 @@ def limit_of(layout: Layout, costed: CostedOps) -> tuple[str, str]:
     pricing, times, bubble = layout.pricing, costed.chain.costs.time[0], bubble_of(layout)
     step, limits = costed.flow.ops[int(times.argmax())], pricing.cluster.limits
     fullest = int(np.argmax(np.divide(layout.peaks, limits)))
+    computing = 1 - bubble - float(_inside_actions(layout).mean()) / (layout.step_time or 1.0)
     sentences = {
         "op": f"One op, {step.op} in {step.module or 'the model'}, takes {format_seconds(times.max())}, above a "
         f"stage's fair share of {format_seconds(times.sum() / pricing.events.stages)}. More stages would not help; "
@@ -80,7 +81,7 @@ def limit_of(layout: Layout, costed: CostedOps) -> tuple[str, str]:
         "link": f"Transfers and collectives cost {shares['link']:.0%} of the step.",
         "bubble": f"Ranks idle for {bubble:.0%} of the step, as the pipeline fills and drains or waits for its slowest "
         "stage. More micro-batches, or fewer ranks, would shrink that.",
-        "compute": f"Ranks compute for {1 - bubble:.0%} of the step, so on this mesh only faster kernels would help.",
+        "compute": f"Ranks compute for {computing:.0%} of the step, so on this mesh only faster kernels would help.",
     }
     cause = max(shares, key=shares.__getitem__)
     return cause, sentences[cause]

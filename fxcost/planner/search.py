@@ -157,10 +157,13 @@ class _Search:
             counts = (request.stages_per_rank,)
         elif callable(request.split) and (known := [model for model in self.forms.known.values() if model]):
             counts = ((len(request.split(known[0].chain)) + 1) // ranks or 1,)
+        # One stage gains no time from a schedule. But the weight half of a split backward gathers no weights, which
+        # lowers the peak of a model whose single blocks are a large part of it.
+        for_one_stage = ("1f1b", "zb-h1") if shape.cluster.regathers and not self.forms.large else ("1f1b",)
         for name, count in itertools.product([request.schedule] if request.schedule else PREFERENCE, counts):
             # A looped schedule with one stage a rank is one of the plain ones, so it is there only on request.
             plain = count == 1 and name in LOOPED and not (request.schedule and len(counts) == 1)
-            if allows(name, count) and not plain and (request.schedule or ranks * count > 1 or name == "1f1b"):
+            if allows(name, count) and not plain and (request.schedule or ranks * count > 1 or name in for_one_stage):
                 yield name, count
 
     def _shape(self, shape: BatchSharing) -> Line:

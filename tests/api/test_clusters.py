@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
@@ -165,9 +165,14 @@ def test_a_pinned_option_does_not_beat_the_free_search(pin):
 
 
 @pytest.mark.sweep
+def test_nor_where_only_a_split_backward_fits_one_sharded_stage():
+    pinned_is_no_faster([1, 8, 8, 4, 4], 512, 128, 0.7, ("schedule", "zb-h1"))
+
+
+@pytest.mark.sweep
 @pytest.mark.timeout(3600)
 @pytest.mark.filterwarnings("ignore::fxcost.errors.FxcostWarning")
-@settings(max_examples=20, deadline=None, derandomize=True)
+@settings(max_examples=30, phases=[Phase.generate])
 @given(*CASES)
 def test_nor_does_any_in_random_cases(ratios, width, length, tightness, pin):
     pinned_is_no_faster(ratios, width, length, tightness, pin)
