@@ -12,7 +12,7 @@ from fxcost.planner.events import check_size
 from fxcost.planner.fitting import Layout
 from fxcost.planner.forms import ChainOf, FalseSketch, Form, Forms
 from fxcost.planner.schedules import LOOPED, V_SHAPED, allows
-from fxcost.planner.search import BatchSharing, Request, SearchResult, search
+from fxcost.planner.search import BatchSharing, SearchRequest, SearchResult, search
 from fxcost.records.limits import MAX_RANKS
 from fxcost.records.units import format_bytes
 
@@ -36,12 +36,12 @@ class Searcher:
         self._forms = Forms(self._chain, sketch)
 
     def run(self, choices: Choices, shapes: Sequence[BatchSharing], **options: Any) -> SearchResult:
-        """`options` are those of `Request`."""
+        """`options` are those of `SearchRequest`."""
         names = choices.split
         split = names if isinstance(names, str) else lambda chain: self._cuttables[chain].positions(names)
         pinned = choices.schedule, choices.stages_per_rank, split, choices.recompute
         try:
-            return search(Request(shapes, self._forms, *pinned, **options))
+            return search(SearchRequest(shapes, self._forms, *pinned, **options))
         except FalseSketch:
             self._forms = Forms(self._chain)
             return self.run(choices, shapes, **options)

@@ -54,7 +54,7 @@ class BatchSharing(NamedTuple):
 
 
 @dataclass
-class Request:
+class SearchRequest:
     shapes: Sequence[BatchSharing]
     forms: Forms
     schedule: str | None = None
@@ -73,7 +73,7 @@ class SearchResult:
     nearest: Layout | None = None  # where none does
 
 
-def search(request: Request) -> SearchResult:
+def search(request: SearchRequest) -> SearchResult:
     return _Search(request).run()
 
 
@@ -89,7 +89,7 @@ def _cuts_by_rule(chain: Chain, stages: int) -> dict[str, np.ndarray]:
 
 
 class _Search:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: SearchRequest) -> None:
         self.request = request
         self.forms = request.forms
         self.wanted = {  # the sizes of each degree

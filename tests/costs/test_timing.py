@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fxcost
+import fxcost.kernels.loss_rows
 from fxcost.costs.counts.work import Work
 from fxcost.costs.time.fit import Sample, Samples
 from fxcost.costs.time.measured import signature_of
@@ -62,6 +63,26 @@ def test_each_op_says_what_bounds_it():
     assert op_time(OpCall(aten.t.default, (x,), (), (x,)), Work(0, 0), H100) == OpTime()
     add = op_time(OpCall(aten.add.Tensor, (x, x), (), (x,)), None, H100)
     assert (add.bound, add.traffic) == ("memory", 3 * x.nbytes)
+
+
+def test_a_cast_and_a_broadcast_product_are_bound_by_memory():
+    x, wide, row = (
+        spec(8192, 8192),
+        spec(8192, 8192, dtype=torch.float32),
+        TensorSpec((8192, 8192), (0, 1), torch.bfloat16),
+    )
+    for call in (OpCall(aten._to_copy.default, (wide,), (), (x,)), OpCall(aten.mul.Tensor, (x, row), (), (x,))):
+        assert op_time(call, None, H100).bound == "memory"
+
+
+def test_a_piece_of_a_loss_writes_its_gradient_once_whether_over_the_logits_or_beside_them():
+    logits, rows = spec(64, 1024), spec(64, dtype=torch.int64)
+
+    def traffic(grad, formed):
+        arguments = ("key", logits, rows, rows, None, grad)
+        return op_time(OpCall(torch.ops.fxcost.loss_rows.default, arguments, (), (rows, formed)), None, H100).traffic
+
+    assert traffic(True, spec(0)) == traffic(True, logits) == traffic(False, spec(0)) + logits.nbytes
 
 
 def test_only_the_bytes_that_are_touched_count():

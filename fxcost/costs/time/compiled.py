@@ -21,7 +21,7 @@ def compiled_load(call: OpCall, flops: int, device: Device) -> Load:
         read, kernels = 2 * read, 2
     elif call.arg("logits") and largest.shape[-1] * largest.dtype.itemsize > _CACHED_ROW:
         read *= 3
-    overwritten = largest.nbytes if call.arg("grad") and len(call.results) == 1 else 0
+    overwritten = largest.nbytes if call.arg("grad") and not call.results[-1].numel else 0  # by their gradient
     traffic = read + overwritten + sum(spec.nbytes for spec in call.results)
     arithmetic = {"transcendental": flops / device.peak_flops("fp32")}
     return Load(arithmetic, {"pointwise": traffic / device.bandwidth}, traffic, kernels, host={"launch": _HOST_CALLS})
