@@ -20,7 +20,7 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "recurrent_backward")
 _ATTENTION = ("_scaled_dot_product", "flex_attention")
 _FAMILIES = dict.fromkeys(("matmul_memory", "attention_memory", "recurrent_memory"), "matmul")
 _FAMILIES |= dict.fromkeys(("convolution_memory", "depthwise_memory", "depthwise_memory_last"), "convolution")
-_MOVING_ELEMENTS = frozenset({"offsets", "conversion", "lookup"})  # work that counts as no FLOPs
+_MOVING_ELEMENTS = ("offsets", "conversion", "lookup")  # no FLOPs: to its user, a slow copy is still a copy
 _MAPPED_BYTES = 32 * 2**20  # glibc maps each block of this size or more afresh
 
 
@@ -102,9 +102,13 @@ def load_time(load: Load, device: Device) -> OpTime:
     fixed = load.kernels * factors["latency"]
     if device.kind == "cpu":
         fixed, host = fixed + host, 0.0
-    parts = {"compute": arithmetic, "memory": memory + serial, "launch": fixed, "link": load.communication}
-    if load.arithmetic.keys() <= _MOVING_ELEMENTS:  # to its user, a slow copy is still a copy
-        parts |= {"compute": 0.0, "memory": max(arithmetic, memory) + serial}
+    moving = sum(factors[name] * amount for name, amount in load.arithmetic.items() if name in _MOVING_ELEMENTS)
+    parts = {
+        "compute": arithmetic - moving,
+        "memory": max(memory, moving) + serial,
+        "launch": fixed,
+        "link": load.communication,
+    }
     return OpTime(
         kernel=kernel_seconds(device.kind, arithmetic, memory, serial + fixed),
         host=host,
