@@ -182,7 +182,8 @@ class Plan(Result):
     def __repr__(self) -> str:
         mesh = f"tensor-parallel {self.tensor_parallel}, " if self.tensor_parallel > 1 else ""
         mesh += f"{self.shard} sharding over {self.shard_group}, " if self.shard != "none" else ""
+        noun = "micro-batches" if self.microbatches > 1 else "micro-batch"
         return (
             f"<Plan of {self._record.report.model}: {len(self.stages)} stages on {self.ranks} ranks, {mesh}"
-            f"{self.schedule}, {self.microbatches} micro-batches, {format_seconds(self.step_time)}>"
+            f"{self.schedule}, {self.microbatches} {noun}, {format_seconds(self.step_time)}>"
         )

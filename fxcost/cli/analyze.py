@@ -49,12 +49,19 @@ def _run_several(runs: Sequence[argparse.Namespace]) -> None:
     from fxcost.render.terminal import print_sheet
 
     args = runs[0]
-    for flag, given in (("--json", args.json), ("--max-batch", args.max_batch), ("--max-seq", args.max_seq)):
+    for_one = {
+        "--json": args.json,
+        "--depth": args.depth is not None,
+        "--max-batch": args.max_batch,
+        "--max-seq": args.max_seq,
+    }
+    for flag, given in for_one.items():
         if given:
             raise UsageError(f"{flag} is for one size of input. Give one --batch and one --seq, or leave it out.")
     options.check_sheet_outputs(args)
     limit = _memory_limit(args)
-    points = [Point(each.batch, each.seq, _analyzed(each)[1]._record) for each in runs]
+    # The largest comes first, since it is the one that a model may refuse.
+    points = [Point(each.batch, each.seq, _analyzed(each)[1]._record) for each in reversed(runs)][::-1]
     sheet = growth_sheet(points, limit or points[0].report.device.memory)
     for path in args.output:
         save_sheet(sheet, path)

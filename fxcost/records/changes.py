@@ -40,7 +40,7 @@ def is_visible(change: Change) -> bool:
 
 
 def by_op_type(before: Record, after: Record) -> tuple[Change, ...]:
-    return _largest_first(_paired(before, after, lambda op: op.op))
+    return largest_first(_paired(before, after, lambda op: op.op))
 
 
 def by_module(before: Record, after: Record) -> tuple[Change, ...]:
@@ -48,7 +48,7 @@ def by_module(before: Record, after: Record) -> tuple[Change, ...]:
     changes = _paired(before, after, lambda op: op.module)
     alike: dict[str, dict[tuple[Figures, Figures], list[Change]]] = defaultdict(lambda: defaultdict(list))
     for change in changes:
-        pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", change.name)
+        pattern = re.sub(r"(?<![^._])\d+(?![^.])", "*", change.name)  # blocks.3 and layer_3, but not fc1
         alike[pattern][_rounded(change.before), _rounded(change.after)].append(change)
 
     def name(pattern: str, members: list[Change]) -> str:
@@ -56,9 +56,34 @@ def by_module(before: Record, after: Record) -> tuple[Change, ...]:
             return members[0].name
         return pattern if len(alike[pattern]) == 1 else f"{members[0].name} and {len(members) - 1} like it"
 
-    return _largest_first(
+    return largest_first(
         summed(name(pattern, members), members) for pattern, groups in alike.items() for members in groups.values()
     )
+
+
+def outside_ops(before: Record, after: Record) -> tuple[Change, ...]:
+    """The parts of a step that belong to no op. With the ops, they add up to the step."""
+    old, new = _times_outside_ops(before), _times_outside_ops(after)
+    return tuple(Change(name, Figures(old[name]), Figures(new[name])) for name in old if old[name] or new[name])
+
+
+def _times_outside_ops(record: Record) -> dict[str, float]:
+    if not isinstance(record, PlanRecord):
+        return {"optimizer": record.optimizer_time}
+    ops, turns = record.report.ops, _turns(record)
+    planned = sum(stage.recompute for stage in record.stages) - sum(op.recompute.time for op in ops)
+    times = {
+        "planned recomputation": planned * turns,
+        "optimizer": sum(rank.optimizer_time for rank in record.ranks) / len(record.ranks),
+    }
+    in_ops = sum((op.forward + op.backward + op.recompute).time for op in ops) * turns
+    times["idle, waits and the rest"] = record.step_time - in_ops - sum(times.values())
+    return {name: time if abs(time) > 1e-9 * record.step_time else 0.0 for name, time in times.items()}
+
+
+def _turns(plan: PlanRecord) -> float:
+    """How often the mean device runs each op in a step."""
+    return plan.microbatches / len(plan.ranks)
 
 
 def summed(name: str, changes: Iterable[Change]) -> Change:
@@ -75,7 +100,7 @@ def _paired(before: Record, after: Record, key: Callable[[OpRecord], str]) -> li
 
 def _grouped(record: Record, key: Callable[[OpRecord], str]) -> dict[str, Figures]:
     if isinstance(record, PlanRecord):
-        ops, turns = record.report.ops, record.microbatches / len(record.ranks)
+        ops, turns = record.report.ops, _turns(record)
         runs = record.microbatches * record.data_parallel * record.tensor_parallel
     else:
         ops, turns, runs = record.ops, 1, 1
@@ -86,7 +111,7 @@ def _grouped(record: Record, key: Callable[[OpRecord], str]) -> dict[str, Figure
     return groups
 
 
-def _largest_first(changes: Iterable[Change]) -> tuple[Change, ...]:
+def largest_first(changes: Iterable[Change]) -> tuple[Change, ...]:
     def size(change: Change) -> tuple[float, ...]:
         old, new = _rounded(change.before), _rounded(change.after)
         return abs(new.time - old.time), abs(new.saved - old.saved), abs(new.flops - old.flops), new.time

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from fxcost.records import changes
-from fxcost.records.changes import Change, Figures, Record
+from fxcost.records.changes import Change, Record
 from fxcost.records.plan import PlanRecord
 from fxcost.records.units import format_bytes, format_count, format_seconds
 from fxcost.render import tables
 from fxcost.render.sheets import Bars, Format, Sheet
 
 MOST_BARS = 10
+_PLAN_UNITS = "The rows give the mean device's time, all FLOPs, and what a micro-batch saves."
 _ROOT = "(the model itself)"
 
 
@@ -19,21 +20,23 @@ def comparison_sheet(before: Record, after: Record, top: int | None = None) -> S
     titles = dict.fromkeys(tables.title(each) for each in (before, after))
     subtitles = dict.fromkeys(tables.subtitle(each) for each in (before, after))
     whole = changes.summed("", op_types)
-    rest = Figures(before.step_time - whole.before.time), Figures(after.step_time - whole.after.time)
-    outside = Change("(outside the ops)" if isinstance(before, PlanRecord) else "(optimizer)", *rest)
+    outside = [changes.summed(f"({part.name})", [part]) for part in changes.outside_ops(before, after)]
     return Sheet(
         title=" → ".join(titles),
         subtitle=" → ".join(subtitles),
         notes=_notes(before, after),
         facts=_facts(before, after, whole),
         tables=[_table("Op", op_types, outside, top), _table("Module", modules, outside, top)],
-        charts=[chart for chart in (_bars("op", op_types), _bars("module", modules)) if chart.rows],
+        charts=[chart for chart in (_bars("op", [*op_types, *outside]), _bars("module", modules)) if chart.rows],
     )
 
 
 def _notes(before: Record, after: Record) -> list[str]:
     old, new = tables.notes(before), tables.notes(after)
-    return [note if note in new else f"Before: {note}" for note in old] + [f"After: {n}" for n in new if n not in old]
+    found = [note if note in new else f"Before: {note}" for note in old]
+    found += [f"After: {note}" for note in new if note not in old]
+    found += [f"{side}: it does not fit." for side, each in (("Before", before), ("After", after)) if not _fits(each)]
+    return [*found, _PLAN_UNITS] if isinstance(before, PlanRecord) else found
 
 
 def _facts(before: Record, after: Record, whole: Change) -> list[tuple[str, str, str]]:
@@ -52,9 +55,10 @@ def _facts(before: Record, after: Record, whole: Change) -> list[tuple[str, str,
         return [
             *found,
             figure("Samples/s", before.throughput, after.throughput, "{:,.1f}".format),
-            figure("Bubble", before.bubble, after.bubble, "{:.1%}".format),
+            ("Bubble", _in_points(before.bubble, after.bubble), f"{before.bubble:.1%} → {after.bubble:.1%}"),
             setting("Mesh", _mesh(before), _mesh(after)),
             setting("Schedule", _schedule(before), _schedule(after)),
+            setting("Micro-batch", _microbatches(before), _microbatches(after)),
         ]
     return [
         *found,
@@ -68,31 +72,48 @@ def _peak(record: Record) -> int:
     return max(rank.memory.peak for rank in record.ranks) if isinstance(record, PlanRecord) else record.memory.peak
 
 
+def _fits(record: Record) -> bool:
+    if isinstance(record, PlanRecord):
+        return tables.as_alternative(record).fits
+    return record.memory.peak <= record.device.memory
+
+
 def _mesh(plan: PlanRecord) -> str:
-    sharding = "" if plan.shard == "none" else f" {plan.shard}/{plan.shard_group}"
-    return f"{len(plan.ranks)}×{plan.data_parallel}×{plan.tensor_parallel}{sharding}"
+    return tables.sharded_mesh(tables.as_alternative(plan))
 
 
 def _schedule(plan: PlanRecord) -> str:
-    return f"{plan.schedule}, {plan.microbatches} of {plan.microbatch_size}"
+    return tables.schedule_name(tables.as_alternative(plan))
+
+
+def _microbatches(plan: PlanRecord) -> str:
+    return f"{plan.microbatches} of size {plan.microbatch_size}"
 
 
 def _relative(old: float, new: float) -> str:
+    """As a share, or from twice as much on, as a factor."""
     if abs(new - old) <= 1e-9 * abs(old):
         return "same"
-    return f"{new / old - 1:+.1%}" if old else "new"
+    if not old:
+        return "new"
+    if new >= 2 * old:
+        return f"{format_count(new / old)}×"
+    return "<0.1%" if abs(new / old - 1) < 0.0005 else f"{new / old - 1:+.1%}"
+
+
+def _in_points(old: float, new: float) -> str:
+    return "same" if f"{old:.1%}" == f"{new:.1%}" else f"{100 * (new - old):+.1f} pts"
 
 
 def _difference(old: float, new: float, format: Format) -> str:
     return "" if abs(new - old) <= 1e-9 * abs(old) else ("+" if new > old else "-") + format(abs(new - old))
 
 
-def _table(kind: str, rows: Sequence[Change], outside: Change, top: int | None) -> tables.Table:
+def _table(kind: str, rows: Sequence[Change], outside: Sequence[Change], top: int | None) -> tables.Table:
     shown = [row for row in rows if changes.is_visible(row)][:top]
     others = [row for row in rows if row not in shown]
     ending = [changes.summed(f"({len(others):,} more)", others)] if others else []
-    if max(outside.before.time, outside.after.time) > 1e-12:
-        ending.append(outside)
+    ending += outside
     body = [
         (
             change.name or _ROOT,
@@ -105,10 +126,11 @@ def _table(kind: str, rows: Sequence[Change], outside: Change, top: int | None) 
         for change in (*shown, *ending, changes.summed("total", [*shown, *ending]))
     ]
     title = f"By {kind.lower()}, the largest change first" if shown else f"No {kind.lower()} has changed"
-    return tables.Table(title, (kind, "Before", "After", "Time", "FLOPs", "Saved"), body)
+    return tables.Table(title, (kind, "Before", "After", "Δ time", "Δ FLOPs", "Δ saved"), body)
 
 
 def _bars(kind: str, rows: Sequence[Change]) -> Bars:
-    shown = [row for row in rows if _relative(row.before.time, row.after.time) != "same"][:MOST_BARS]
+    changed = [row for row in rows if _relative(row.before.time, row.after.time) != "same"]
+    shown = changes.largest_first(changed)[:MOST_BARS]
     times = [(row.name or _ROOT, (row.before.time, row.after.time)) for row in shown]
     return Bars(f"Time by {kind}, where it changed most", ("before", "after"), times, format_seconds)

@@ -45,6 +45,8 @@ def save(record: Record, path: PathLike) -> None:
 
 
 def check_sheet_format(path: PathLike) -> str:
+    if str(path).lower().endswith(tuple(_WRITERS.keys() - _SHEET_WRITERS.keys())):
+        raise FormatError(f"The format of {path} holds one report or plan, and this has several. Save .html or .md.")
     return _suffix(path, _SHEET_WRITERS)
 
 

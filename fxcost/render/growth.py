@@ -19,11 +19,10 @@ class Point(NamedTuple):
 def growth_sheet(points: Sequence[Point], limit: int) -> Sheet:
     """`limit` is the memory that tensors may use."""
     first = points[0].report
-    setting = ["training" if first.training else "inference", first.autocast and f"{first.autocast} autocast"]
     peak = max(point.report.memory.peak for point in points)
     return Sheet(
         title=tables.title(first),
-        subtitle=", ".join(filter(None, [*setting, first.optimizer, f"{format_bytes(limit)} for tensors"])),
+        subtitle=f"{tables.subtitle(first)} (first row); {format_bytes(limit)} for tensors",
         notes=list(dict.fromkeys(note for point in points for note in tables.notes(point.report))),
         facts=(),
         tables=[_table(points, limit)],
@@ -37,14 +36,18 @@ def growth_sheet(points: Sequence[Point], limit: int) -> Sheet:
 
 
 def _table(points: Sequence[Point], limit: int) -> tables.Table:
+    over_batch = len({point.batch for point in points}) > 1
+
     def row(point: Point) -> dict[str, str]:
         report = point.report
+        rate = point.batch / report.step_time if point.batch and report.step_time else 0.0
         return {
             **({"Batch": f"{point.batch:,}"} if point.batch else {}),
             **({"Seq": f"{point.seq:,}"} if point.seq else {}),
             "FLOPs": format_count((report.forward + report.backward + report.recompute).flops),
             "Step time": format_seconds(report.step_time),
-            "Saved": format_bytes(report.memory.saved),
+            **({"Samples/s": f"{rate:,.1f}"} if over_batch else {}),
+            **({"Saved": format_bytes(report.memory.saved)} if report.training else {}),
             "Peak": format_bytes(report.memory.peak),
             "Fits": "yes" if report.memory.peak <= limit else "no",
         }

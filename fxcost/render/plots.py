@@ -10,7 +10,7 @@ from fxcost.render.text import printable
 _WIDTH, _HEIGHT = 640, 320
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 28, 24, 46  # the margins around lines
 _BAR, _ROW, _LABELS, _VALUES = 12, 36, 230, 64
-_LONGEST_LABEL, _LABEL_GAP = 36, 44
+_LONGEST_LABEL, _LABEL_GAP = 32, 44
 _BEFORE_AND_AFTER = ("var(--c4)", "var(--c0)")
 _SERIES = tuple(f"var(--c{number})" for number in (0, 5, 2, 1, 6, 7, 3, 4))
 
@@ -39,12 +39,18 @@ def _label(x: float, y: float, words: str, anchor: str = "start", style: str = "
 def _bars(chart: Bars) -> Iterator[str]:
     scale = (_WIDTH - _LABELS - _VALUES) / (max(max(values) for _, values in chart.rows) or 1)
     for at, (name, values) in enumerate(chart.rows):
-        short = name if len(name) <= _LONGEST_LABEL else "…" + name[1 - _LONGEST_LABEL :]
-        yield _label(_LABELS - 8, at * _ROW + _BAR + 6, short, "end", "name")
+        short = _shortened(name)
+        yield f"<g><title>{text(name)}</title>{_label(_LABELS - 8, at * _ROW + _BAR + 6, short, 'end', 'name')}</g>"
         for bar, (value, colour) in enumerate(zip(values, _BEFORE_AND_AFTER, strict=True)):
             y, width = at * _ROW + bar * (_BAR + 2), value * scale
             yield f'<rect x="{_LABELS}" y="{y}" width="{width:.1f}" height="{_BAR}" rx="2" fill="{colour}"/>'
             yield _label(_LABELS + width + 5, y + _BAR - 2, chart.format(value))
+
+
+def _shortened(name: str) -> str:
+    """Both ends stay, since `encoder.….q` and `decoder.….k` differ there."""
+    start = _LONGEST_LABEL // 4
+    return name if len(name) <= _LONGEST_LABEL else f"{name[:start]}…{name[start + 1 - _LONGEST_LABEL :]}"
 
 
 def _lines(chart: Lines) -> Iterator[str]:

@@ -29,12 +29,15 @@ def page(sheet: Sheet) -> str:
 
 def _table(table: Table) -> str:
     def row(cells: tuple[str, ...], tag: str) -> str:
-        kinds = ("text" if at in table.text_columns else _sign(cell) for at, cell in enumerate(cells))
-        return "".join(f'<{tag} class="{kind}">{text(cell)}</{tag}>' for kind, cell in zip(kinds, cells, strict=True))
+        return "".join(_cell(cell, tag, at in table.text_columns) for at, cell in enumerate(cells))
 
     body = "".join(f"<tr>{row(cells, 'td')}</tr>" for cells in table.rows)
     return f"<table><thead><tr>{row(table.columns, 'th')}</tr></thead><tbody>{body}</tbody></table>"
 
 
-def _sign(cell: str) -> str:
-    return {"+": "more", "-": "less"}.get(cell[:1], "")
+def _cell(cell: str, tag: str, is_text: bool) -> str:
+    """A long name wraps at its dots, and a difference has the colour of its sign."""
+    if is_text:
+        return f'<{tag} class="text">{text(cell).replace(".", ".<wbr>")}</{tag}>'
+    kind = {"+": "more", "-": "less"}.get(cell[:1], "")
+    return f'<{tag} class="{kind}">{text(cell)}</{tag}>'

@@ -117,6 +117,20 @@ def _sharding(plan: PlanRecord | Alternative) -> str:
     return f"{plan.shard}/{plan.shard_group}" if 1 < plan.shard_group < plan.data_parallel else plan.shard
 
 
+def _degrees(plan: Alternative) -> str:
+    return f"{plan.ranks}×{plan.data_parallel}×{plan.tensor_parallel}"
+
+
+def sharded_mesh(plan: Alternative) -> str:
+    return _degrees(plan) + (f" {_sharding(plan)}" if plan.shard != "none" else "")
+
+
+def schedule_name(plan: Alternative) -> str:
+    """An interleaved one comes with the stages on each rank, since that is a choice of its own."""
+    per_rank = len(plan.stage_times) // plan.ranks
+    return f"{plan.schedule}/{per_rank}" if plan.schedule.startswith("interleaved") and per_rank else plan.schedule
+
+
 def _quantity(count: int, unit: str) -> str:
     text = format_count(count)
     return f"{text} {unit}" if text[-1].isdigit() else text + unit
@@ -211,31 +225,35 @@ def layer_range(modules: Sequence[str]) -> str:
 
 
 def stage_layers(plan: PlanRecord) -> list[str]:
-    """The blocks and other outermost modules that each stage has work in. `*` marks one shared with a neighbour."""
+    """The blocks and other outermost modules that each stage has work in. `*` marks where one goes on in another."""
     blocks = set(plan.blocks)
     parents = {name.rsplit(".", cut)[0] for name in blocks for cut in range(1, name.count(".") + 1)}
+    containers = parents | {each.name for each in plan.report.modules if each.type in ("ModuleList", "ModuleDict")}
 
     def layer(module: str) -> str:
         names = itertools.accumulate(module.split("."), "{}.{}".format)
-        return next((name for name in names if name not in parents), "")
+        return next((name for name in names if name in blocks or name not in containers), "")
 
     found: list[dict[str, None]] = [{} for _ in plan.stages]
     for op, stage in zip(plan.report.ops, plan.op_stages(), strict=True):
         if op_time(op) and (name := layer(op.module)):
             found[stage][name] = None
-    holders = collections.Counter(name for names in found for name in names)
+    holders = collections.defaultdict(list)
+    for stage, names in enumerate(found):
+        for name in names:
+            holders[name].append(stage)
     outer = max(
         (name + "." for name in parents if all(b.startswith(name + ".") and "." in b[len(name) + 1 :] for b in blocks)),
         key=len,
         default="",
     )
 
-    def describe(names: dict[str, None]) -> str:
-        first, last = (holders[name] > 1 for name in (next(iter(names)), next(reversed(names))))
-        text = layer_range([name.removeprefix(outer) for name in names])
-        return "*" * first + text + "*" * (last and (len(names) > 1 or not first))
+    def describe(stage: int, names: list[str]) -> str:
+        start = "*" if holders[names[0]][0] < stage else ""
+        end = "*" if holders[names[-1]][-1] > stage else ""
+        return start + layer_range([name.removeprefix(outer) for name in names]) + end
 
-    return [describe(names) if names else stage.cut for names, stage in zip(found, plan.stages, strict=True)]
+    return [describe(at, list(names)) if names else plan.stages[at].cut for at, names in enumerate(found)]
 
 
 def stage_table(plan: PlanRecord) -> Table:
@@ -245,14 +263,16 @@ def stage_table(plan: PlanRecord) -> Table:
             str(stage.rank),
             layers,
             format_count(stage.params),
-            format_seconds(stage.time) + "†" * bool(stage.recompute),
+            format_seconds(stage.time) + ("†" if stage.recompute else ""),
             format_bytes(stage.saved),
         )
         for index, (stage, layers) in enumerate(zip(plan.stages, stage_layers(plan), strict=True))
     ]
-    legend = "; * cut inside" * any("*" in row[2] for row in body) + "; † recomputes" * any(
-        "†" in row[4] for row in body
-    )
+    legend = " on one device of a group" if plan.tensor_parallel > 1 else ""
+    if any("*" in row[2] for row in body):
+        legend += "; * cut inside"
+    if any(stage.recompute for stage in plan.stages):
+        legend += "; † recomputes"
     columns = ("Stage", "Rank", "Layers", "Params", "Time", "Saved")
     if len(plan.stages) > len(plan.ranks):
         return Table(f"Stages (one micro-batch{legend})", columns, body, (2,))
@@ -279,15 +299,17 @@ def rank_table(plan: PlanRecord) -> Table:
 
 
 def family_table(plan: PlanRecord) -> Table:
+    """Left empty where only the chosen family was searched."""
     body = [
         (
             best.family,
-            f"{best.ranks}×{best.data_parallel}×{best.tensor_parallel}",
+            _degrees(best),
             _sharding(best),
             format_seconds(best.step_time) if best.fits else "too large",
             best.why or "chosen",
         )
         for best in plan.families
+        if len(plan.families) > 1
     ]
     title = "The best of each family (pipeline × data × tensor)"
     return Table(title, ("Family", "Mesh", "Shard", "Step", "Lost by"), body, (0, 2, 4))
@@ -301,7 +323,7 @@ def alternative_name(other: Alternative) -> str:
     return _SPLITS.get(other.split, "runner-up")
 
 
-def _as_alternative(plan: PlanRecord) -> Alternative:
+def as_alternative(plan: PlanRecord) -> Alternative:
     return Alternative(
         split="chosen",
         schedule=plan.schedule,
@@ -319,22 +341,19 @@ def _as_alternative(plan: PlanRecord) -> Alternative:
 
 
 def alternatives_table(plan: PlanRecord) -> Table:
-    def mesh(other: Alternative) -> str:
-        tensor = f"×{other.tensor_parallel}" if other.tensor_parallel > 1 else ""
-        sharding = f" {_sharding(other)}" if other.shard != "none" else ""
-        return f"{other.ranks}×{other.data_parallel}{tensor}{sharding}"
-
     others = [*(plan.baselines if len(plan.stages) > 1 else ()), *plan.runners_up]
     body = [
         (
             alternative_name(other),
-            other.schedule,
-            mesh(other),
+            schedule_name(other),
+            sharded_mesh(other),
             str(other.microbatches),
             format_seconds(other.step_time),
             f"{other.step_time / plan.step_time:.2f}×",
             format_bytes(other.peak) if other.fits else "too large",
         )
-        for other in ([_as_alternative(plan), *others] if others else [])
+        for other in ([as_alternative(plan), *others] if others else [])
     ]
-    return Table("Alternatives", ("Plan", "Schedule", "Ranks", "Micro", "Step", "Slower", "Peak"), body, (0, 1))
+    per_rank = "; schedule/stages on a rank" if any("/" in row[1] for row in body) else ""
+    columns = ("Plan", "Schedule", "Mesh", "Micro", "Step", "Slower", "Peak")
+    return Table(f"Alternatives (pipeline × data × tensor{per_rank})", columns, body, (0, 1))

@@ -86,13 +86,16 @@ def _write_sheet(console: Console, sheet: Sheet) -> None:
 def _plot(console: Console, chart: Lines) -> None:
     """A bar for each point. What lies above the limit is red."""
     console.print()
-    console.print(Text(f"{chart.title}, by {chart.x_name}", "bold"))
-    rows = [(f"{name}  {size:,}".lstrip(), value) for name, points in chart.series for size, value in points]
+    bars = [(name, f"{size:,}", value) for name, points in chart.series for size, value in points]
+    names, sizes = (max(len(bar[column]) for bar in bars) for column in (0, 1))
+    rows = [(f"{name:<{names}}  {size:>{sizes}}" if names else size, value) for name, size, value in bars]
     margin, highest = max(len(label) for label, _ in rows), max(value for _, value in rows) or 1
+    key = f" (▒ above {chart.format(chart.limit)})" if chart.limit and highest > chart.limit else ""
+    console.print(Text(f"{chart.title}, by {chart.x_name}{key}", "bold"))
     scale = (console.width - margin - 12) / highest
     for label, value in rows:
         cells = max(round(value * scale), 1)
-        within = cells if chart.limit is None or value <= chart.limit else round(chart.limit * scale)
+        within = cells if chart.limit is None or value <= chart.limit else min(round(chart.limit * scale), cells - 1)
         bar = ("█" * within, "blue"), ("▒" * (cells - within), "red")
         console.print(Text.assemble(f"{label:>{margin}} ", *bar, f" {chart.format(value)}"))
 

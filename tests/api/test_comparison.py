@@ -1,5 +1,6 @@
 """`compare`, against changes whose size a formula gives."""
 
+import collections
 import functools
 import html
 import subprocess
@@ -12,6 +13,7 @@ from torch import nn
 
 import fxcost
 from fxcost.errors import FormatError, UsageError
+from fxcost.records.units import format_seconds
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 ROWS, WIDTH = 8192, 1024
@@ -55,7 +57,40 @@ def test_plans_do_the_same_work_however_they_share_it():
     found = fxcost.compare(plan(ranks=2, microbatches=4), plan(ranks=1, data_parallel=2, microbatches=1))
     linear = next(change for change in found.op_types if change.name == "linear")
     assert linear.before.flops == linear.after.flops == 4 * 3 * 2 * ROWS * WIDTH * 512
-    assert "2×1×1 → 1×2×1" in str(found)
+    assert "2×1×1 → 1×2×1" in str(found) and "4 of size 2048 → 1 of size 4096" in str(found)
+
+
+def row(comparison, name):
+    return next(line for line in str(comparison).splitlines() if line.startswith(name)).removeprefix(name).split()
+
+
+def test_a_plans_recomputation_and_waiting_have_rows_and_the_rows_add_up_to_the_step():
+    plan = functools.partial(fxcost.plan, *network(512, 512), device="h100", ranks=2, microbatches=4, schedule="gpipe")
+    before, after = plan(recompute="none"), plan(recompute="full")
+    found = fxcost.compare(before, after)
+    again = 4 * sum(stage.recompute for stage in after.stages) / 2
+    assert again > 0 and row(found, "(planned recomputation)")[:4] == ["0", "s", *format_seconds(again).split()]
+    assert " ".join(row(found, "total")[:4]) == f"{format_seconds(before.step_time)} {format_seconds(after.step_time)}"
+    assert row(found, "(idle, waits and the rest)")
+    assert "(planned recomputation)" in found._repr_html_().partition("By op")[0]  # in the chart above the tables
+
+
+def test_inference_beside_training_reads_as_a_factor_and_has_no_optimizer():
+    found = fxcost.compare(analyze(*network(512), backward=False), analyze(*network(512), optimizer="sgd"))
+    assert row(found, "FLOPs")[0] == "3.00×" and row(found, "(optimizer)")[:2] == ["0", "s"]
+
+
+def test_a_side_that_does_not_fit_is_named():
+    text = str(fxcost.compare(analyze(*network(2**22)), analyze(*network(64))))
+    assert "Before: it does not fit" in text and "After: it" not in text
+
+
+def test_blocks_whose_names_end_in_their_number_share_a_row():
+    def named(width):
+        layers = {name: nn.Linear(width, width) for name in ("layer_0", "layer_1", "fc1", "fc2")}
+        return analyze(nn.Sequential(collections.OrderedDict(layers)), torch.ones(2, width, requires_grad=True))
+
+    assert {change.name for change in fxcost.compare(named(4), named(8)).modules} == {"layer_*", "fc1", "fc2"}
 
 
 def test_a_result_beside_itself_has_no_change():
@@ -79,7 +114,7 @@ def test_what_cannot_be_compared_is_refused(tmp_path):
         fxcost.compare(report, plan)
     with pytest.raises(UsageError, match="not a Linear"):
         fxcost.compare(report, nn.Linear(1, 1))
-    with pytest.raises(FormatError, match="html"):
+    with pytest.raises(FormatError, match="one report or plan"):
         fxcost.compare(report, report).save(tmp_path / "c.csv")
 
 

@@ -210,10 +210,14 @@ def test_several_sizes_give_the_figures_of_each_alone(cli, tmp_path):
         report = fxcost.load(tmp_path / "one.json")
         row = next(line for line in out.splitlines() if line.split()[:2] == [str(batch), f"{seq:,}"])
         assert format_seconds(report.step_time) in row and format_bytes(report.memory.peak) in row
+        assert f"{batch / report.step_time:,.1f}" in row.split()
+    assert "input_ids: i64[1,8]" in out
     assert (tmp_path / "sizes.html").read_text("utf-8").count("<circle") == 2 * 4
 
 
-@pytest.mark.parametrize("flags", ["--seq 8,16 --json", "--batch 1,2 --max-batch", "--batch 1,2 -o x.json"])
+@pytest.mark.parametrize(
+    "flags", ["--seq 8,16 --json", "--seq 8,16 --depth 2", "--batch 1,2 --max-batch", "--batch 1,2 -o x.json"]
+)
 def test_what_needs_one_size_refuses_several(cli, flags):
     status, out, err = cli(f"analyze config.json {flags}")
     assert (status, out) == (1, "") and flags.split()[2] in err.replace("x.json", "-o")
