@@ -46,7 +46,9 @@ function drawRanks() {
 
 function drawPlan() {
   byId("explanation").textContent = plan.explanation;
-  byId("memory-title").textContent = "Memory over one micro-batch, were the model on one device";
+  const share = plan.tensorParallel > 1 ? `, on one device of a tensor group of ${plan.tensorParallel}` : "";
+  byId("scope").textContent = `From here on, and in the graph, the figures are those of one micro-batch${share}.`;
+  byId("memory-title").textContent = "Memory over one micro-batch, without the pipeline, sharding or planned recomputation";
   byId("colour").append(el("option", stages.length > 1 ? { selected: "" } : {}, "stage"));
   byId("stages-title").textContent = plan.stageTable.title;
   byId("stages").append(textTable(plan.stageTable, (at) => ofStage(stages[at])));

@@ -41,7 +41,8 @@ function drawRoofline() {
     el("div", { class: "legend" }, legend([
       ...kinds.slice(0, COLOURS.length).map((kind) => [kind, colour(kind)]), kinds.length > COLOURS.length && ["other ops", palette(4)],
       ["the device's peaks", "var(--ink)", "line"],
-    ]), "A dot is a group of equal ops, and grows with their time."),
+    ]), "A dot is a group of equal ops, and grows with their time.",
+    hot.some((group) => speed(group) > peak) && " One above the line runs in a faster dtype than most of the work, such as TF32."),
     slowestOp && el("p", { class: "caption", id: "slowest" }, "The slowest op is ", link(opTitle(slowestOp), () => selection.set(ofOp(slowestOp))), `, at ${seconds(slowestOp.time)}.`),
     unplotted.length > 0 && el("p", { class: "caption" }, "Without FLOPs, and so not plotted: ",
       unplotted.map((group, at) => [at > 0 && "; ", link(nameOf(group), () => selection.set(group.make())), `, ${seconds(group.time)}`])),
