@@ -87,7 +87,7 @@ def _plot(console: Console, chart: Lines) -> None:
     """A bar for each point. What lies above the limit is red."""
     console.print()
     bars = [(name, f"{size:,}", value) for name, points in chart.series for size, value in points]
-    names, sizes = (max(len(bar[column]) for bar in bars) for column in (0, 1))
+    names, sizes = max(len(name) for name, _, _ in bars), max(len(size) for _, size, _ in bars)
     rows = [(f"{name:<{names}}  {size:>{sizes}}" if names else size, value) for name, size, value in bars]
     margin, highest = max(len(label) for label, _ in rows), max(value for _, value in rows) or 1
     key = f" (▒ above {chart.format(chart.limit)})" if chart.limit and highest > chart.limit else ""

@@ -12,6 +12,7 @@ from torch import nn
 import fxcost
 from fxcost.records.units import format_seconds
 from fxcost.render.dataflow import boxes_of
+from fxcost.render.tables import stage_layers
 from tests import zoo
 
 NAMES = ['a->b<c>"d"', "</script><script>throw 1</script>", "=cmd|x", "[red]*x*&amp;\\N", "\x1b[2Jclear"]
@@ -128,7 +129,29 @@ def test_the_chosen_plan_is_the_first_of_the_alternatives():
     assert row.split()[:2] == ["chosen", "1f1b"] and format_seconds(plan.step_time) in row and "1.00×" in row
 
 
-@pytest.mark.parametrize("name", zoo.MODELS)
+def test_a_stage_names_the_members_of_a_dict_and_stars_the_side_on_which_one_goes_on():
+    class Named(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = nn.ModuleDict({"a": Block(), "b": nn.Linear(16, 16)})
+
+        def forward(self, x):
+            return self.parts["b"](self.parts["a"](x))
+
+    split = ["parts.a.up", "parts.a.down"]
+    plan = fxcost.plan(Named(), torch.ones(2, 16), ranks=3, device="h100", microbatches=1, split=split)
+    assert stage_layers(plan._record) == ["parts.a*", "*parts.a*", "*parts.a, parts.b"]
+    assert "1 micro-batches" not in repr(plan) + str(plan)
+
+
+def test_interleaved_plans_are_told_apart_by_their_stages_on_a_rank():
+    plan = fxcost.plan(Tower(), IDS, ranks=2, device="h100", microbatches=4, schedule="interleaved", stages_per_rank=3)
+    assert str(plan).partition("Alternatives")[2].splitlines()[3].split()[:3] == ["chosen", "interleaved/3", "2×1×1"]
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "llama" else pytest.param(name, marks=pytest.mark.sweep) for name in zoo.MODELS]
+)
 def test_the_parts_add_up_to_the_totals(name, tmp_path):
     report = fxcost.analyze(*zoo.build(name), device="h100")
     rows = list(csv.DictReader(saved(report, tmp_path / "x.csv").splitlines()))

@@ -36,6 +36,7 @@ def test_the_first_view_gives_the_answer(show):
         assert f"peak {format_bytes(report.memory.peak)}" in page.locator("#memory").text_content()
 
 
+@pytest.mark.sweep
 def test_a_block_opens_down_to_its_ops_and_blank_space_closes_nothing(show):
     report = tower()
     with show(report, size=(1400, 1000)) as page:
@@ -65,6 +66,7 @@ def test_the_roofline_leads_to_the_slowest_op_and_the_peak_to_a_layer(show, tmp_
     slowest = max(ops, key=time_of)
     with show(report) as page:
         page.click("#slowest-op text")
+        assert page.evaluate("getComputedStyle(document.activeElement).outlineStyle") == "none"
         assert [ops[at] for at in ops_in_view(page)] == [slowest]
         assert page.text_content("#selected") == title_of(slowest)
         assert detail(page, "Source") == slowest["source"] and figure(detail(page, "Time")) == time_of(slowest)
@@ -78,6 +80,7 @@ def test_the_roofline_leads_to_the_slowest_op_and_the_peak_to_a_layer(show, tmp_
         assert page.locator("#modules tr[aria-selected=true]").count() == 1
 
 
+@pytest.mark.sweep
 def test_a_weight_its_gradient_and_its_state_lead_to_their_layer(show):
     report = fxcost.analyze(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4096), nn.Linear(4096, 1)), torch.ones(1, 8))
     labels = [tensor.label for tensor in report.memory_profile.largest]
@@ -114,6 +117,7 @@ def test_the_modules_sort_and_open_by_keyboard_alone(show, tmp_path):
         assert list(ops_in_view(page)) == [at for at, op in enumerate(record["ops"]) if within(op, "blocks.17")]
 
 
+@pytest.mark.sweep
 def test_the_graph_works_by_keyboard(show):
     with show(tower()) as page:
         for key in ["/", *["Tab"] * 6]:
@@ -128,6 +132,7 @@ def test_the_graph_works_by_keyboard(show):
         assert focused(page) == "blocks.0…23 ×24" and len(closed_boxes(page)) == 3
 
 
+@pytest.mark.sweep
 def test_search_gives_the_costliest_first(show, tmp_path):
     report = wide_tower()
     ops = saved(report, tmp_path)["ops"]
@@ -148,6 +153,7 @@ def test_search_gives_the_costliest_first(show, tmp_path):
         assert page.text_content("#found") == "none"
 
 
+@pytest.mark.sweep
 def test_colour_pan_and_zoom(show):
     report = tower()
     with show(report, scheme="dark") as page:
@@ -179,6 +185,7 @@ def test_names_are_shown_and_found_as_typed(show):
             assert page.text_content("#selected") == f"{name} (Linear)"
 
 
+@pytest.mark.sweep
 def test_a_notebook_shows_the_page_in_a_frame(chromium, tmp_path):
     (tmp_path / "notebook.html").write_text("<meta charset=utf-8>" + tower()._repr_html_())
     with browser.opened(chromium, tmp_path / "notebook.html") as page:

@@ -60,6 +60,7 @@ def test_a_stage_leads_to_its_first_op_and_the_bytes_into_it(show, tmp_path):
         assert list(ops_in_view(page)) == [stage["start"]]
 
 
+@pytest.mark.sweep
 def test_the_red_edges_add_up_to_what_is_sent_whatever_is_open(show):
     plan = cut_in_attention()
     sent = [stage.sent for stage in plan.stages[:-1]]
@@ -88,6 +89,7 @@ def test_the_saved_tensors_are_those_that_the_stages_exchange():
     assert [tensor.bytes for tensor in plan.stages[1].received] == [tensor.nbytes for tensor in seen.values()]
 
 
+@pytest.mark.sweep
 def test_a_bar_of_the_schedule_leads_to_its_stage(show):
     plan = fxcost.plan(Tower(), IDS, ranks=2, device="h100", microbatches=4, schedule="zbv")
     actions = plan._record.actions(1)
@@ -106,6 +108,7 @@ def test_a_bar_of_the_schedule_leads_to_its_stage(show):
         assert figure(page.locator("tr.chosen td").nth(4).text_content()) == plan.step_time
 
 
+@pytest.mark.sweep
 def test_what_was_done_to_the_graph_shows_on_it(show):
     plan = sharded()
     with show(plan) as page:
@@ -125,6 +128,7 @@ def test_what_was_done_to_the_graph_shows_on_it(show):
         assert "rsqrt" in detail(page, "Fused")
 
 
+@pytest.mark.sweep
 def test_the_timeline_shows_the_communication_that_is_exposed_and_names_its_colours(show, tmp_path):
     with torch.device("meta"):
         model, rows = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(4))), torch.empty(4096, 4096)

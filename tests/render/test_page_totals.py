@@ -39,7 +39,7 @@ def of_the_zoo(name, ranks):
 
 
 RESULTS = [
-    pytest.param(strided, id="strided"),
+    pytest.param(strided, id="strided", marks=pytest.mark.sweep),
     pytest.param(cut_in_attention, id="cut in attention"),
     *(
         pytest.param(lambda case=case: of_the_zoo(*case), id=f"{case[0]} on {case[1]} ranks", marks=pytest.mark.sweep)
