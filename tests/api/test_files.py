@@ -27,7 +27,7 @@ def test_a_report_comes_back_whole(tmp_path):
         loaded.max_batch()
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", [*KINDS, "plan-v1-mesh.json"])
 def test_released_files_open_whole(name, tmp_path):
     def assert_within(old, new):
         if isinstance(old, dict):
