@@ -15,14 +15,16 @@ from fxcost.capture.model_tapes import record
 from fxcost.costs.memory.optimizers import Optimizer
 from fxcost.hardware.catalogue import DeviceSpec, configured, resolve_device
 from fxcost.ir import collector
-from fxcost.recipe.options import LossFn, Recipe, Rules, as_opaque
+from fxcost.recipe.options import Arguments, LossFn, Model, OpaqueModules, Recipe, Rules, as_opaque
 from fxcost.recipe.rewrites import Passes
 from fxcost.recipe.road import annotate, warn_of
 from fxcost.records.files import PathLike
 
 
 @collector.paused()
-def trace(model: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None, *, opaque: Any = ()) -> fx.GraphModule:
+def trace(
+    model: Model, args: Arguments = (), kwargs: Mapping[str, Any] | None = None, *, opaque: OpaqueModules = ()
+) -> fx.GraphModule:
     """Record one forward pass as a runnable graph that shares the model's parameters. No kernel runs.
 
     `args` is a tensor or a tuple of arguments, real or meta. The graph holds for inputs of these shapes.
@@ -35,8 +37,8 @@ def trace(model: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None, *
 
 @collector.paused()
 def analyze(
-    model: Any,
-    args: Any = (),
+    model: Model,
+    args: Arguments = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     device: DeviceSpec = None,
@@ -47,7 +49,7 @@ def analyze(
     target: Any = None,
     measurements: PathLike | None = "auto",
     rules: Rules | None = None,
-    opaque: Any = (),
+    opaque: OpaqueModules = (),
     discount_masked: bool = False,
     passes: Passes = (),
     fuse: bool = False,
@@ -82,7 +84,7 @@ def analyze(
 
 
 @collector.paused()
-def flop_count(model: Any, /, *args: Any, verbose: bool = False, **kwargs: Any) -> tuple[int, int]:
+def flop_count(model: Model, /, *args: Any, verbose: bool = False, **kwargs: Any) -> tuple[int, int]:
     """The forward and backward FLOPs of `model(*args, **kwargs)`. `verbose` prints them by module."""
     recipe = Recipe.checked(device="cpu", optimizer=None, measurements=None)
     found = report_record(annotate(model, (args, kwargs, None), recipe))

@@ -2,21 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from fxcost.errors import UsageError
 from fxcost.ir import trees
 from fxcost.passes.estimate_memory import simulate_memory
-from fxcost.recipe.options import Recipe
+from fxcost.recipe.options import Model, Recipe
 from fxcost.recipe.road import Example, tape_by
 from fxcost.torch_compat import internals
 
 _MOST = 2**31
 
 
-def largest_batch(model: Any, batch: Example, recipe: Recipe, limit: int) -> int:
+def largest_batch(model: Model, batch: Example, recipe: Recipe, limit: int) -> int:
     """0 if one sample does not fit. The batch axis is the first, of each tensor that has the first one's size there."""
     template, tensors, _ = trees.flatten(batch)
     given = next((tensor.shape[0] for tensor in tensors if tensor.dim()), None)
@@ -32,7 +31,7 @@ def largest_batch(model: Any, batch: Example, recipe: Recipe, limit: int) -> int
 
 
 def largest_size(
-    model: Any,
+    model: Model,
     example: Callable[[int], Example],
     recipe: Recipe,
     limit: int,

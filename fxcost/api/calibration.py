@@ -20,7 +20,7 @@ from fxcost.ir.specs import OpCall, TensorSpec
 from fxcost.kernels.hot_ops import fits, undisturbed
 from fxcost.kernels.stopwatch import Stopwatch
 from fxcost.passes.estimate_time import step_calls
-from fxcost.recipe.options import Recipe
+from fxcost.recipe.options import Arguments, Model, Recipe
 from fxcost.recipe.road import annotate
 
 aten = torch.ops.aten
@@ -71,7 +71,7 @@ def _with_peaks(device: Device, stopwatch: Stopwatch) -> Device:
     return dataclasses.replace(device, flops=peaks, bandwidth=float(f"{2 * block.nbytes / min(copy.runs):.3g}"))
 
 
-def _calls_of(device: Device, model: object, args: object) -> collections.Counter[Counted]:
+def _calls_of(device: Device, model: Model, args: Arguments) -> collections.Counter[Counted]:
     recipe = Recipe.checked(device=device, optimizer=None, measurements=None)
     return step_calls(annotate(model, (args, None, None), recipe), device).distinct()
 

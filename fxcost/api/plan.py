@@ -12,9 +12,10 @@ from fxcost.records.units import format_seconds
 if TYPE_CHECKING:
     from torch import fx
 
-    from fxcost.recipe.options import LossFn, Recipe
+    from fxcost.recipe.options import LossFn, Model, Recipe
     from fxcost.recipe.rewrites import Passes
     from fxcost.recipe.road import Example
+    from fxcost.runtime.holdings import GivenWeights
     from fxcost.runtime.pipeline import Pipeline
     from fxcost.runtime.retracing import Retracer
 
@@ -133,7 +134,7 @@ class Plan(Result):
             raise UsageError(f"The plan has ranks 0 to {self.ranks - 1}, and no rank {rank!r}.")
         return self._record.actions(rank)
 
-    def split(self, model: Any, *, passes: "Passes" = None) -> "list[fx.GraphModule]":
+    def split(self, model: "Model", *, passes: "Passes" = None) -> "list[fx.GraphModule]":
         """The stages as modules that share the model's parameters, for one micro-batch in one process.
 
         `out = stages[0](*args, **kwargs)`, then `out = stage(*out)` for each later one, gives the model's output.
@@ -143,9 +144,9 @@ class Plan(Result):
 
     def pipeline(
         self,
-        model: Any,
+        model: "Model",
         *,
-        weights: Any = None,
+        weights: "GivenWeights" = None,
         loss_fn: "LossFn | None" = None,
         passes: "Passes" = None,
         local_batches: bool = False,
@@ -174,7 +175,7 @@ class Plan(Result):
 
         return export(self._record, format)
 
-    def _retracer(self, model: Any, passes: "Passes") -> "Retracer":
+    def _retracer(self, model: "Model", passes: "Passes") -> "Retracer":
         from fxcost.runtime.retracing import Retracer
 
         return Retracer(self._record, model, self._example, self._recipe, passes)

@@ -5,7 +5,7 @@ Only the forms that come out on top are costed whole.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import fx
 
@@ -23,7 +23,7 @@ from fxcost.planner.choices import Choices
 from fxcost.planner.forms import LARGE, Form
 from fxcost.planner.tiling import tiled
 from fxcost.recipe.microbatches import without_own_rewrites
-from fxcost.recipe.options import Recipe
+from fxcost.recipe.options import Model, Recipe
 from fxcost.recipe.road import annotate_tape, traced
 from fxcost.recipe.tensor_parallel import with_tensor_parallel
 from fxcost.stages.costing import CostedOps
@@ -37,7 +37,7 @@ class Tracing(NamedTuple):
 class Tracings:
     """The model may refuse some sizes, as BatchNorm does 1."""
 
-    def __init__(self, model: Any, inputs: Inputs, kinds: Sequence[Device], recipe: Recipe) -> None:
+    def __init__(self, model: Model, inputs: Inputs, kinds: Sequence[Device], recipe: Recipe) -> None:
         self._model, self._inputs, self._recipe = model, inputs, recipe
         measurements = recipe.costing.measurements if recipe.costing else None
         self._timers = [EstimateTime(device, measurements=measurements) for device in kinds]

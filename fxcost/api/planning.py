@@ -25,7 +25,7 @@ from fxcost.planner.choices import Choices
 from fxcost.planner.meshes import MAX_DEVICES, Degrees
 from fxcost.progress import progress_bar
 from fxcost.recipe.microbatches import planning_warnings
-from fxcost.recipe.options import LossFn, Recipe, Rules
+from fxcost.recipe.options import Arguments, BatchDims, LossFn, Model, OpaqueModules, Recipe, Rules
 from fxcost.recipe.rewrites import Passes
 from fxcost.recipe.tensor_parallel import tensor_degree, with_tensor_parallel
 from fxcost.records.files import PathLike
@@ -37,8 +37,8 @@ Devices = DeviceSpec | Sequence[DeviceSpec]  # one for all ranks, or one for eac
 
 
 def plan(
-    model: Any,
-    args: Any = (),
+    model: Model,
+    args: Arguments = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     ranks: int | None = None,
@@ -54,14 +54,14 @@ def plan(
     tensor_parallel: int | str = "auto",
     shard: str | None = None,
     shard_group: int | str = "auto",
-    batch_dims: Any = 0,
+    batch_dims: BatchDims = 0,
     autocast: torch.dtype | str | None = None,
     optimizer: str | Optimizer | None = "adamw",
     loss_fn: LossFn | None = None,
     target: Any = None,
     measurements: PathLike | None = "auto",
     rules: Rules | None = None,
-    opaque: Any = (),
+    opaque: OpaqueModules = (),
     discount_masked: bool = False,
     passes: Passes = (),
     fuse: bool = False,
@@ -123,7 +123,7 @@ def devices_of(device: Devices, ranks: int, network: str | None, headroom: float
 
 @collector.paused()
 def plan_over(
-    degrees: Degrees, model: Any, inputs: Inputs, devices: Sequence[Device], choices: Choices, recipe: Recipe
+    degrees: Degrees, model: Model, inputs: Inputs, devices: Sequence[Device], choices: Choices, recipe: Recipe
 ) -> Plan:
     """`devices` has one entry for each rank, or one for all."""
     recipe = recipe.as_compiled(model)

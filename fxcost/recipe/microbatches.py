@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fxcost.capture.inputs import Inputs
 from fxcost.capture.resizing import BatchSizes, batch_sizes, resized
@@ -10,7 +10,7 @@ from fxcost.errors import FxcostError
 from fxcost.ir.batches import tensors_of
 from fxcost.ir.tape import Tape
 from fxcost.passes.own_rewrite import OwnRewrite
-from fxcost.recipe.options import Recipe
+from fxcost.recipe.options import Model, Recipe
 from fxcost.recipe.rewrites import Pass
 from fxcost.recipe.road import tape_by
 from fxcost.sharding.placements import Cut
@@ -43,7 +43,7 @@ class Proved(NamedTuple):
 class Batch:
     """One step's inputs, as micro-batches of `size`. `recipe` is the first half of `without_own_rewrites`."""
 
-    def __init__(self, model: Any, inputs: Inputs, size: int, recipe: Recipe, whole: Tape | None = None) -> None:
+    def __init__(self, model: Model, inputs: Inputs, size: int, recipe: Recipe, whole: Tape | None = None) -> None:
         self._model, self._recipe, self.size, self.count = model, recipe, size, inputs.size // size
         self.whole = whole  # None for a single micro-batch, and for a graph that holds for one shape
         if whole is None and self.count > 1:
@@ -98,7 +98,7 @@ class Batch:
                 attributes[name] = value
 
 
-def planning_warnings(model: Any, inputs: Inputs, size: int, recipe: Recipe, traced: dict[int, Tape]) -> list[str]:
+def planning_warnings(model: Model, inputs: Inputs, size: int, recipe: Recipe, traced: dict[int, Tape]) -> list[str]:
     """Those that training in micro-batches of `size` would give. `traced` has the recipe's tapes, by size of batch."""
     recipe, later = without_own_rewrites(recipe)
     traced = {} if later else traced

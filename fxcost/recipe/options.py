@@ -1,8 +1,8 @@
 """A recipe: how to trace a model, which passes rewrite it, and how to cost the result. Checked before any work."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, cast
 
 import torch
 
@@ -17,13 +17,17 @@ from fxcost.recipe.fusing import compiled_modules, compiled_note, with_fusing
 from fxcost.recipe.rewrites import Pass, Passes, as_passes
 from fxcost.records.files import PathLike
 
+Model = Callable[..., Any]  # an nn.Module, a function, a GraphModule or an ExportedProgram
+Arguments = Any  # a tuple of positional arguments, or else the only one
+BatchDims = Any  # an axis, or axes in the structure of the inputs
 LossFn = Callable[[Any, Any], Any]  # of the output and the target
 Rules = Mapping[Any, Callable[..., Any]]
 Opaque = str | type | torch.nn.Module
+OpaqueModules = Opaque | Collection[Opaque]
 
 
-def as_opaque(opaque: Any) -> tuple[Opaque, ...]:
-    return tuple(opaque) if isinstance(opaque, list | tuple | set | frozenset) else (opaque,)
+def as_opaque(opaque: OpaqueModules) -> tuple[Opaque, ...]:
+    return tuple(opaque) if isinstance(opaque, list | tuple | set | frozenset) else (cast(Opaque, opaque),)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,7 +68,7 @@ class Recipe:
         target: object = None,
         measurements: PathLike | None = "auto",
         rules: Rules | None = None,
-        opaque: Any = (),
+        opaque: OpaqueModules = (),
         discount_masked: bool = False,
         passes: Passes = (),
         fuse: bool = False,

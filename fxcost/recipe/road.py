@@ -13,13 +13,13 @@ from fxcost.ir import annotations
 from fxcost.ir.tape import Tape
 from fxcost.passes import BackwardCost, CountFlops, EstimateMemory, EstimateTime
 from fxcost.passes.shape_prop import backend_of, label_shapes, shapes
-from fxcost.recipe.options import Costing, Recipe
+from fxcost.recipe.options import Costing, Model, Recipe
 from fxcost.recipe.rewrites import Pass, name_of, run_pass
 
 Example = tuple[Any, Any, Any]  # args, kwargs and target
 
 
-def annotate(model: Any, example: Example, recipe: Recipe, as_eager: bool = False) -> fx.GraphModule:
+def annotate(model: Model, example: Example, recipe: Recipe, as_eager: bool = False) -> fx.GraphModule:
     """The model's graph for this example, rewritten by the recipe's passes and annotated with its costs."""
     return annotate_tape(traced(model, example, recipe, as_eager), recipe)
 
@@ -33,7 +33,7 @@ def annotate_tape(tape: Tape, recipe: Recipe) -> fx.GraphModule:
     return graph_module
 
 
-def tape_by(model: Any, example: Example, recipe: Recipe) -> Tape:
+def tape_by(model: Model, example: Example, recipe: Recipe) -> Tape:
     """The tape of `annotate`'s graph. Where no pass is to read that graph, it is never built."""
     tape = traced(model, example, recipe)
     return shapes(_rewritten(tape, recipe)) if recipe.passes else tape
@@ -49,7 +49,7 @@ def warn_of(tape: Tape) -> None:
         warnings.warn(message, FxcostWarning, stacklevel=5)
 
 
-def traced(model: Any, example: Example, recipe: Recipe, as_eager: bool = False) -> Tape:
+def traced(model: Model, example: Example, recipe: Recipe, as_eager: bool = False) -> Tape:
     args, kwargs, target = example
     tape = record(
         model,

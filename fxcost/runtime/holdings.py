@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from fxcost.errors import FxcostWarning, UsageError
 from fxcost.ir.annotations import state_of
+from fxcost.records.files import PathLike
 from fxcost.records.plan import PlanRecord
 from fxcost.runtime.agreement import together
 from fxcost.runtime.conversions import unwrapped
@@ -19,14 +20,21 @@ from fxcost.runtime.masters import Masters
 from fxcost.runtime.saving import SavingHook
 from fxcost.runtime.shards import Shards
 from fxcost.runtime.state import HeldTensor, copy_from_leader, held_here
-from fxcost.runtime.weights import WeightSource, draw_seed, materialise
+from fxcost.runtime.weights import Initialiser, WeightSource, draw_seed, materialise
+
+GivenWeights = PathLike | Initialiser | None  # a hub name counts as a path
 
 
 class Holdings:
     """Every process makes one. `state` has all the model's tensors by name, and `held` this process's."""
 
     def __init__(
-        self, plan: PlanRecord, model: Any, state: Mapping[str, torch.Tensor], weights: Any, device: torch.device
+        self,
+        plan: PlanRecord,
+        model: Any,
+        state: Mapping[str, torch.Tensor],
+        weights: GivenWeights,
+        device: torch.device,
     ) -> None:
         self._model, self._device = model, device
         stale = SavingHook.remove_from(model)

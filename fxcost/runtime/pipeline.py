@@ -1,7 +1,7 @@
 """`Pipeline`: one rank's part of a plan, as something to train."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +10,13 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from fxcost.errors import PlanError, UsageError
+from fxcost.recipe.options import Arguments, LossFn
 from fxcost.records.files import PathLike
 from fxcost.records.limits import finite_number
 from fxcost.runtime.agreement import together
 from fxcost.runtime.exporting import Export, export_of
 from fxcost.runtime.gradients import clip
-from fxcost.runtime.holdings import Holdings
+from fxcost.runtime.holdings import GivenWeights, Holdings
 from fxcost.runtime.microbatch import ThisProcess
 from fxcost.runtime.quantised import check_savable, check_trainable
 from fxcost.runtime.retracing import Retracer
@@ -32,7 +33,7 @@ class Pipeline:
     """
 
     def __init__(
-        self, retracer: Retracer, weights: Any, loss_fn: Callable[..., Any] | None, local_batches: bool = False
+        self, retracer: Retracer, weights: GivenWeights, loss_fn: LossFn | None, local_batches: bool = False
     ) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise UsageError("There is no process group. Start under torchrun, and call init_process_group first.")
@@ -90,11 +91,13 @@ class Pipeline:
         """The `num_replicas` of a `DistributedSampler`."""
         return self._retracer.plan.data_parallel
 
-    def step(self, args: Any = (), kwargs: Mapping[str, Any] | None = None, *, target: Any = None) -> torch.Tensor:
+    def step(
+        self, args: Arguments = (), kwargs: Mapping[str, Any] | None = None, *, target: Any = None
+    ) -> torch.Tensor:
         """Forward and backward over the whole batch. Adds its gradient to `.grad`, and returns its loss."""
         return self._steps.step(args, kwargs, target)
 
-    def evaluate(self, args: Any = (), kwargs: Mapping[str, Any] | None = None, *, target: Any = None) -> Any:
+    def evaluate(self, args: Arguments = (), kwargs: Mapping[str, Any] | None = None, *, target: Any = None) -> Any:
         """Forward alone, in the model's own train or eval mode. Returns the loss on every rank.
 
         Where there is no loss, it returns the model's output on the ranks of the last stage, and None elsewhere.

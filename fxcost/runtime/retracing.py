@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 from torch import fx
@@ -17,7 +16,7 @@ from fxcost.ir.decisions import settled_by
 from fxcost.ir.tape import Tape
 from fxcost.passes import ShardTensors
 from fxcost.recipe.microbatches import Batch, without_own_rewrites
-from fxcost.recipe.options import LossFn, Recipe
+from fxcost.recipe.options import LossFn, Model, Recipe
 from fxcost.recipe.rewrites import UNNAMED, Pass, Passes, as_passes, passes_for
 from fxcost.recipe.road import Example, tape_by, with_passes
 from fxcost.records.plan import PlanRecord
@@ -33,7 +32,7 @@ class Retracer:
     """`example` is the planned micro-batch and `recipe` the planned one, where the plan did not come from a file."""
 
     def __init__(
-        self, plan: PlanRecord, model: Any, example: Example | None, recipe: Recipe | None, passes: Passes
+        self, plan: PlanRecord, model: Model, example: Example | None, recipe: Recipe | None, passes: Passes
     ) -> None:
         self.plan, self.model, self._example = plan, as_callable(model), example
         if plan.autocast not in (None, "float16", "bfloat16"):

@@ -10,9 +10,8 @@ from fxcost.errors import UsageError
 from fxcost.runtime.state import HeldTensor
 from fxcost.runtime.weight_files import Stored
 
-WeightSource = (
-    Mapping[str, Stored] | Callable[[torch.nn.Module], object] | None
-)  # by name, or an initialiser of modules
+Initialiser = Callable[[torch.nn.Module], object]
+WeightSource = Mapping[str, Stored] | Initialiser | None  # the mapping is by name
 
 
 def materialise(model: Any, held: Sequence[HeldTensor], weights: WeightSource, device: torch.device, seed: int) -> None:
