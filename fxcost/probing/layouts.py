@@ -1,4 +1,7 @@
-"""Result layouts for ops whose meta kernel is slow, refuses valid input, or differs from the real kernel."""
+"""Result layouts for ops whose meta kernel is slow, refuses valid input, or differs from the real kernel.
+
+A rule that returns None leaves the call to the meta kernel, which then also words any error.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -69,32 +72,47 @@ def pointwise_layout(call: OpCall) -> TensorSpec | None:
     inputs = call.inputs
     if not _is_plain_pointwise(call.op) or not inputs or any(0 in s.shape or len(s.shape) > 10 for s in inputs):
         return None
-
-    def small(item: Any) -> Any:
-        if not isinstance(item, TensorSpec):
-            return item
-        shape, stride, step = [min(size, 2) for size in item.shape], list(item.stride), 1
-        for real in sorted(set(item.stride) - {0}):
-            axes = [axis for axis, each in enumerate(item.stride) if each == real]
-            for axis in axes:
-                stride[axis] = step
-            step *= max(shape[axis] for axis in axes)
-        return torch.ones(step, dtype=item.dtype).as_strided(shape, stride)
-
-    try:
-        result = call.op(*map(small, call.args), **{name: small(item) for name, item in call.kwargs})
-    except (RuntimeError, TypeError):  # no CPU kernel for this dtype, or an error that the meta kernel will word
+    args, kwargs = tuple(map(_miniature, call.args)), tuple((name, _miniature(item)) for name, item in call.kwargs)
+    promotion = (*map(type, args), *(type(item) for _, item in kwargs), torch.get_default_dtype())
+    if (result := _real_layout(call.op, args, kwargs, promotion)) is None:
         return None
-    if not isinstance(result, torch.Tensor):
-        return None
-    shape = [1] * result.dim()
+    shape = [1] * len(result.shape)
     for spec in inputs:
         for axis, size in enumerate(spec.shape, len(shape) - len(spec.shape)):
             if size != 1 and shape[axis] not in (1, size):
                 return None
             shape[axis] = max(shape[axis], size)
-    order = sorted(range(len(shape)), key=lambda axis: (result.stride(axis), shape[axis] > 1))
+    order = sorted(range(len(shape)), key=lambda axis: (result.stride[axis], shape[axis] > 1))
     return _ordered(shape, order, result.dtype)
+
+
+def _miniature(item: Any) -> Any:
+    """A spec with at most two elements an axis, and its axes in the same order. Other arguments stay."""
+    if not isinstance(item, TensorSpec):
+        return item
+    shape, stride, step = [min(size, 2) for size in item.shape], list(item.stride), 1
+    for real in sorted(set(item.stride) - {0}):
+        axes = [axis for axis, each in enumerate(item.stride) if each == real]
+        for axis in axes:
+            stride[axis] = step
+        step *= max(shape[axis] for axis in axes)
+    return TensorSpec(tuple(shape), tuple(stride), item.dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _real_layout(op: Any, args: tuple[Any, ...], kwargs: tuple[Any, ...], _promotion: Any) -> TensorSpec | None:
+    """Calls of all sizes share a miniature. `_promotion` keeps those apart that compare equal, as with 1 and 1.0."""
+
+    def ones(item: Any) -> Any:
+        if not isinstance(item, TensorSpec):
+            return item
+        return torch.ones(item.span // item.dtype.itemsize, dtype=item.dtype).as_strided(item.shape, item.stride)
+
+    try:
+        result = op(*map(ones, args), **{name: ones(item) for name, item in kwargs})
+    except (RuntimeError, TypeError):  # no CPU kernel for this dtype, or an error that the meta kernel will word
+        return None
+    return TensorSpec.of(result) if isinstance(result, torch.Tensor) else None
 
 
 @_layout(aten.convolution.default)
@@ -204,6 +222,37 @@ def _grouped_matmul(call: OpCall, kind: str) -> TensorSpec:
     dtype = call.arg("out_dtype") or a.dtype
     row = -(-shape[-1] * dtype.itemsize // 16) * 16 // dtype.itemsize
     return TensorSpec.contiguous((*shape[:-1], row), dtype)._replace(shape=shape)
+
+
+@_layout(aten._softmax.default, aten._log_softmax.default)
+def _softmax(call: OpCall, kind: str) -> TensorSpec | None:
+    x, axis, widens = call.args
+    axes = len(x.shape) or 1
+    if not -axes <= axis < axes:  # which the meta kernel lets pass
+        raise RuntimeError(f"a softmax over axis {axis} was given {x}")
+    return TensorSpec.contiguous(x.shape, x.dtype) if x.dtype.is_floating_point and not widens else None
+
+
+@_layout(aten.nll_loss_forward.default)
+def _likelihood(call: OpCall, kind: str) -> tuple[TensorSpec, TensorSpec] | None:
+    x, target, weight, reduction, _ = call.args
+    is_batch = len(x.shape) == 2 and (target.shape, target.dtype) == (x.shape[:1], torch.int64)
+    if weight or not is_batch or not x.dtype.is_floating_point:
+        return None
+    return TensorSpec.contiguous(() if reduction else target.shape, x.dtype), TensorSpec.contiguous((), x.dtype)
+
+
+@_layout(aten.cat.default)
+def _concatenation(call: OpCall, kind: str) -> TensorSpec | None:
+    parts, axis = call.args[0], call.arg("dim")
+    if not parts or any(not -len(part.shape) <= axis < len(part.shape) for part in parts):
+        return None
+    axis %= len(parts[0].shape)
+    if len({(len(part.shape), part.shape[:axis], part.shape[axis + 1 :], part.dtype) for part in parts}) > 1:
+        return None
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return _image(shape, parts[0].dtype, all(map(_is_channels_last, parts)))
 
 
 @_layout(aten.histc.default)

@@ -106,7 +106,7 @@ def place(ops: Sequence[tuple[str, str]], planned: Sequence[PlannedStage | Stage
     for name, value in flow.tape.state.items():
         if stages := homes.get(id(value.tensor), set()):
             users = flow.state_users.get(id(value.tensor), set())
-            used = np.searchsorted(cuts[1:-1], list(users), side="right")
+            used = (bisect.bisect_right(cuts[1:-1], user) for user in users)
             if {planned[at].rank for at in used} - {planned[at].rank for at in stages}:
                 raise _moved(f"{name} is read on a rank that does not hold it")
 
