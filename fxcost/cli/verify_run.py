@@ -30,7 +30,7 @@ from fxcost.models.request import Workload
 from fxcost.passes import MeasureHotOps
 from fxcost.recipe.microbatches import planning_warnings
 from fxcost.recipe.options import Recipe
-from fxcost.runtime.real_memory import peak_of
+from fxcost.runtime.real_memory import steady_peak_of
 from fxcost.sharding.separation import loss_of
 
 
@@ -108,7 +108,7 @@ def one_rank(args: argparse.Namespace, folder: str, steps: int) -> RankFigures:
     state += trees.flatten(list(optimizer.state.values())).tensors if optimizer else []
     state += pipe._shards.resident() if pipe._shards else []
     work.model.zero_grad()
-    return RankFigures(seconds, peak_of(step, state, device), difference, 1e-1 if narrow else 1e-3)
+    return RankFigures(seconds, steady_peak_of(step, state, device), difference, 1e-1 if narrow else 1e-3)
 
 
 def _unsplit_gradients(work: Workload, plan: Plan, loss_fn: Callable[..., Any] | None) -> dict[str, torch.Tensor]:

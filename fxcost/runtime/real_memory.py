@@ -1,7 +1,7 @@
 """The peak of a real step, to set beside a plan's."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 from unittest import mock
 
@@ -9,6 +9,11 @@ import torch
 
 from fxcost.ir import trees
 from fxcost.torch_compat import fsdp, internals
+
+
+def steady_peak_of(step: Callable[[], Any], held: Collection[torch.Tensor], device: torch.device) -> int:
+    """The least peak of three steps, since gloo's thread is sometimes late to free a finished collective's tensors."""
+    return min(peak_of(step, held, device) for _ in range(3))
 
 
 def peak_of(step: Callable[[], Any], held: Iterable[torch.Tensor], device: torch.device) -> int:

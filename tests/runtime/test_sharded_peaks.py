@@ -8,7 +8,7 @@ import torch.distributed as dist
 import transformers
 
 import fxcost
-from fxcost.runtime.real_memory import peak_of
+from fxcost.runtime.real_memory import steady_peak_of
 from tests.oracle import tensors_in
 from tests.runtime.ranks import make_plan, on_ranks
 
@@ -27,14 +27,14 @@ def real_peak(plan, model, inputs, has_optimizer):
     adamw = torch.optim.AdamW(pipe.parameters())
 
     def step():
+        adamw.zero_grad()
         pipe.step((), inputs)
         if has_optimizer:
             adamw.step()
 
     step()  # the first traces, and makes the optimizer's state
-    adamw.zero_grad()
     held = *pipe.parameters(), *model.buffers(), *tensors_in(list(adamw.state.values())), *inputs.values()
-    return peak_of(step, held, torch.device("cpu"))
+    return steady_peak_of(step, held, torch.device("cpu"))
 
 
 def _errors(cases):
@@ -58,6 +58,18 @@ def check(processes, cases):
 
 def sharded(shard, microbatches, **options):
     return {"ranks": 1, "data_parallel": 2, "shard": shard, "microbatches": microbatches} | options
+
+
+def test_a_tensor_that_one_step_frees_late_is_no_part_of_the_steady_peak():
+    late = iter([True, False, False])
+
+    def step():
+        lingering = torch.empty(1000)
+        if not next(late):
+            del lingering
+        torch.empty(2000)
+
+    assert steady_peak_of(step, [torch.empty(10)], torch.device("cpu")) == 4 * 2010
 
 
 def test_real_peaks_are_within_five_percent():
