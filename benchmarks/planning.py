@@ -31,7 +31,8 @@ def workload(name: str, batch: int, seq: int | None) -> tuple:
     if name == "unet":
         with fxcost.MetaTensorMode():
             return UNet((64, 128, 256, 512, 1024)).bfloat16(), torch.empty(batch, 3, 512, 512, dtype=torch.bfloat16), {}
-    return load_model(name, Request(batch=batch, seq=seq, dtype=torch.bfloat16))[1:]
+    work = load_model(name, Request(batch=batch, seq=seq, dtype=torch.bfloat16))
+    return work.model, work.args, work.kwargs
 
 
 def main() -> None:
@@ -40,7 +41,7 @@ def main() -> None:
     print(
         f"{'model':<14}{'step':>9}{'slowest/mean':>14}   times as fast as: equal blocks, equal parameters, whole blocks"
     )
-    for name, size, seq in [("unet", 1, None)] if quick else MODELS:
+    for name, size, seq in [("unet", 1, None), ("resnet18", 1, None)] if quick else MODELS:
         options = {"ranks": 8, "device": "h200", "microbatches": 32, "schedule": "1f1b", "measurements": None}
         plan, whole = (
             fxcost.plan(*workload(name, 32 * size, seq), **options, split=s) for s in ("auto", "whole-blocks")
