@@ -10,7 +10,7 @@ from fxcost.ir import graph_ops
 from fxcost.ir.graphs import partial_graph
 from fxcost.ir.tape import STATE_KINDS, Step, Tape, Value, ancestors
 from fxcost.runtime.weights import fill
-from fxcost.sharding.axes import is_mask
+from fxcost.sharding.indexing import is_mask
 from fxcost.sharding.value_facts import ValueFacts
 
 Tensors = Sequence[torch.Tensor]

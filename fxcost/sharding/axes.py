@@ -4,16 +4,13 @@ Axes with one label run side by side, so cutting them all cuts the call. An axis
 along. A label that no result has is summed or averaged over if the rule says so. An op without a rule is never trusted.
 """
 
-import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
-
-import torch
 
 from fxcost.costs.counts.registry import RULES
 from fxcost.costs.counts.rules import pointwise
 from fxcost.ir.specs import OpCall, TensorSpec
-from fxcost.torch_compat.internals import OpOverload, op_name
+from fxcost.sharding.op_names import name_of
 
 Labels = tuple[int | None, ...]
 
@@ -30,19 +27,6 @@ Rule = Callable[[OpCall], Axes | None]
 _RULES: dict[str, Rule] = {}
 _NEW = 100  # labels from here on are for axes that the first operand lacks
 _MEAN, _SUM = 1, 2  # the `reduction` of a loss
-
-
-def name_of(call: OpCall) -> str:
-    """Without `aten::`, and an in-place op under its plain name. A stand-in for `grouped_mm` has its name."""
-    return _plain_name(call.op)
-
-
-@functools.cache
-def _plain_name(op: OpOverload) -> str:
-    name = op_name(op).removeprefix("aten::")
-    if name.partition("::")[2].startswith("grouped_mm"):
-        return "_grouped_mm"
-    return name if name.endswith("__") else name.removesuffix("_")
 
 
 def axes_of(call: OpCall) -> Axes | None:
@@ -405,7 +389,3 @@ def _restrided(call: OpCall) -> Axes:
     same_rows = x.shape[:1] == out.shape[:1] and x.stride[:1] == out.stride[:1]
     rows_apart = same_rows and reach < max(x.stride[:1], default=0)
     return Axes([_leading(x, 1)], [_leading(out, 1)]) if rows_apart and not call.arg("storage_offset") else Axes([], [])
-
-
-def is_mask(spec: TensorSpec) -> bool:
-    return spec.dtype in (torch.bool, torch.uint8)

@@ -13,9 +13,9 @@ import torch
 
 from fxcost.ir.tape import Step, Tape, Value
 from fxcost.sharding import twins
-from fxcost.sharding.axes import name_of
 from fxcost.sharding.indexing import CHOSEN_HERE
 from fxcost.sharding.loop_sums import LoopSums, adds, collect
+from fxcost.sharding.op_names import name_of
 from fxcost.sharding.placements import (
     ANY,
     MINE,

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from fxcost.ir.specs import OpCall, TensorSpec
 from fxcost.sharding import indexing
-from fxcost.sharding.axes import axes_of, is_elementwise, name_of
+from fxcost.sharding.axes import axes_of, is_elementwise
+from fxcost.sharding.op_names import name_of
 from fxcost.sharding.placements import (
     ANY,
     FILLED,

@@ -3,8 +3,11 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
+import torch
+
 from fxcost.ir.specs import OpCall, TensorSpec
-from fxcost.sharding.axes import Axes, Labels, is_mask, name_of
+from fxcost.sharding.axes import Axes, Labels
+from fxcost.sharding.op_names import name_of
 from fxcost.sharding.placements import (
     ANY,
     Averaged,
@@ -234,3 +237,7 @@ _RULES: dict[str, Callable[[OpCall, Sequence[Placement], Cut], Found]] = {
     **dict.fromkeys(("index_put", "_index_put_impl", "_unsafe_index_put"), _index_put),
     **dict.fromkeys(("index_select", "index_add", "index_copy"), _along),
 }
+
+
+def is_mask(spec: TensorSpec) -> bool:
+    return spec.dtype in (torch.bool, torch.uint8)

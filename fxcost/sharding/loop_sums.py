@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fxcost.ir.effects import NeedsValues
 from fxcost.ir.tape import Step, Tape, Value
-from fxcost.sharding.axes import name_of
+from fxcost.sharding.op_names import name_of
 from fxcost.sharding.placements import MINE, OTHERS, Cut, Owned, Placement, Reason
 from fxcost.torch_compat import internals
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from fxcost.errors import UsageError
 from fxcost.ir import trees
 from fxcost.ir.tape import Step, Tape, Value, ancestors
-from fxcost.sharding.axes import name_of
 from fxcost.sharding.batch_axis import BatchAxis, Finding
 from fxcost.sharding.metrics import Metric, metrics_of
+from fxcost.sharding.op_names import name_of
 from fxcost.sharding.placements import SAME, Averaged, Cut, Placement, Reason, Same, Split
 from fxcost.sharding.weights import Count, Patch, Weight
 

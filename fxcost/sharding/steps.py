@@ -11,9 +11,10 @@ from fxcost.ir import graph_ops
 from fxcost.ir.effects import FOREIGN, Effect, op_label
 from fxcost.ir.signatures import ArgumentBuilder
 from fxcost.ir.specs import OpCall
-from fxcost.sharding.axes import Labels, is_mask, name_of, reduced_loss
+from fxcost.sharding.axes import Labels, reduced_loss
 from fxcost.sharding.calls import PICKS, follow_call
-from fxcost.sharding.indexing import CHOSEN_HERE
+from fxcost.sharding.indexing import CHOSEN_HERE, is_mask
+from fxcost.sharding.op_names import name_of
 from fxcost.sharding.placements import (
     SAME,
     Averaged,

@@ -13,8 +13,9 @@ from fxcost.ir.effects import Effect
 from fxcost.ir.signatures import Held, has_live_numbers
 from fxcost.ir.specs import OpCall
 from fxcost.ir.tape import Step, Tape, Value
-from fxcost.sharding.axes import is_elementwise, name_of
+from fxcost.sharding.axes import is_elementwise
 from fxcost.sharding.calls import COPIES, FILLS, REFILLS, RESHAPES, picked_ranges
+from fxcost.sharding.op_names import name_of
 from fxcost.sharding.placements import Cut
 from fxcost.torch_compat.internals import argument_names
 

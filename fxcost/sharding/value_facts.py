@@ -4,8 +4,8 @@ import functools
 from collections.abc import Hashable
 
 from fxcost.ir.tape import SHAPE_ONLY, Tape, Value
-from fxcost.sharding.axes import name_of
 from fxcost.sharding.calls import COPIES, PICKS, RESHAPES
+from fxcost.sharding.op_names import name_of
 
 _COUNTS_FROM_ZERO = ("argmax", "argmin", "max", "min", "topk", "sort", "multinomial", "bucketize")
 _KEEPS_VALUES = RESHAPES | COPIES | PICKS | {"permute", "transpose", "t", "expand", "repeat", "index"}

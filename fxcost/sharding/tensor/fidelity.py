@@ -9,8 +9,9 @@ from fxcost.ir.effects import Effect
 from fxcost.ir.specs import OpCall
 from fxcost.ir.tape import Step
 from fxcost.probing.backward import probe_backward
-from fxcost.sharding.axes import is_elementwise, name_of
+from fxcost.sharding.axes import is_elementwise
 from fxcost.sharding.calls import FILLS, PICKS, REFILLS, RESHAPES, picked_ranges
+from fxcost.sharding.op_names import name_of
 
 
 class _Pick(NamedTuple):

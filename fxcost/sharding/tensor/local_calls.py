@@ -8,8 +8,8 @@ import torch
 from fxcost.ir import graph_ops
 from fxcost.ir.tape import Step, Value
 from fxcost.probing.rewriting import Draft
-from fxcost.sharding.axes import name_of
 from fxcost.sharding.calls import RESHAPES, picked_ranges
+from fxcost.sharding.op_names import name_of
 from fxcost.sharding.placements import Placement, Split
 from fxcost.sharding.tensor import group
 from fxcost.sharding.tensor.fidelity import applies_alike, picks_its_share, shared_draws

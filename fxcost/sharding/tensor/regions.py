@@ -15,8 +15,8 @@ from torch.nn import functional
 
 from fxcost.ir.effects import Effect
 from fxcost.ir.tape import Step, Value
-from fxcost.sharding.axes import name_of
 from fxcost.sharding.calls import PICKS, picked_ranges
+from fxcost.sharding.op_names import name_of
 from fxcost.sharding.placements import SAME, Placement, Split
 from fxcost.sharding.tensor.layout import GroupLayout, Structure, loss_arguments, named_arguments
 from fxcost.sharding.tensor.solving import Solution, solve
