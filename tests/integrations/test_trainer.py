@@ -72,7 +72,8 @@ def mixtral():
 @sweep
 def test_split_experts_keep_each_batch_s_own_balancing_loss(tmp_path):
     layout = {"data_parallel": 2, "expert_parallel": 2}
-    compare(tmp_path, 2, layout, mixtral, transformers.Trainer, {"compute_metrics": None})
+    data = {"train_dataset": runs.samples(15, 1), "eval_dataset": runs.samples(5, 2)}  # the last batches are uneven
+    compare(tmp_path, 2, layout, mixtral, transformers.Trainer, {"compute_metrics": None, **data})
 
 
 @sweep

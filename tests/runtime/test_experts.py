@@ -8,9 +8,9 @@ import torch.distributed as dist
 import transformers
 
 import fxcost
-from fxcost.errors import UsageError
+from fxcost.errors import NotExact, UsageError
 from tests import routed
-from tests.runtime.ranks import check_training, on_either_device, on_ranks, shared_plan, whole
+from tests.runtime.ranks import assert_same_gradients, check_training, on_either_device, on_ranks, shared_plan, whole
 from tests.runtime.test_sharded_peaks import real_peak
 
 ALONE = {"data_parallel": 2, "expert_parallel": 2, "microbatches": 2}
@@ -95,13 +95,107 @@ def _load_and_batches():
     torch.testing.assert_close(pipe.expert_load, expected)
     by_device = sum(expected.values()).view(2, 2).sum(1)
     assert pipe.expert_imbalance == pytest.approx(2 * by_device.max() / by_device.sum())
-    with pytest.raises(UsageError, match=r"batch of 7.*drop_last"):
-        pipe.step((), {key: value[:7] for key, value in inputs.items()})
-    pipe.step((), inputs)
+    _short_batches([("balanced", ALONE, [3, (0, 1)])])
 
 
-def test_each_experts_load_is_what_the_router_chose():
+def test_each_experts_load_is_what_the_router_chose_also_in_short_batches():
     on_ranks(2, _load_and_batches)
+
+
+def _rows(inputs, start, stop):
+    return {key: value[start:stop].clone() for key, value in inputs.items()}
+
+
+def _choices_of(model):
+    """Each forward of this eager model adds its layers' loads to the list."""
+    loads = []
+
+    def note(layer, args):
+        scores = layer.router(args[0].flatten(0, 1)).softmax(-1)
+        loads.append((scores + layer.bias).topk(layer.slots).indices.flatten().bincount(minlength=4))
+
+    for layer in model.modules():
+        if isinstance(layer, routed.Routed):
+            layer.register_forward_pre_hook(note)
+    return loads
+
+
+def _short_batches(cases):
+    """A size is that of the whole batch, or those of the replicas' own."""
+    for name, options, sizes in cases:
+        reference, inputs = routed.build(name)
+        plan, loads = shared_plan(reference, inputs, **options), _choices_of(reference)
+        for size in sizes:
+            model, is_local = routed.build(name)[0], isinstance(size, tuple)
+            model.load_state_dict(reference.state_dict())
+            pipe = plan.pipeline(model, local_batches=is_local)
+            given = batch = _rows(inputs, 0, sum(size) if is_local else size)
+            if is_local:
+                given = _rows(batch, sum(size[: pipe.replica]), sum(size[: pipe.replica + 1]))
+            reference.zero_grad()
+            for run in (pipe.step, pipe.evaluate):
+                loads.clear()
+                output = reference(**batch)
+                expected = getattr(output, "loss", output)
+                if run == pipe.step:
+                    expected.backward()
+                torch.testing.assert_close(run((), given).cpu(), expected, rtol=1e-5, atol=1e-6)
+                assert_same_gradients(pipe, reference)
+                if loads:
+                    torch.testing.assert_close(list(pipe.expert_load.values()), loads)
+                for key in pipe.state_dict().keys() & dict(reference.named_buffers()):
+                    torch.testing.assert_close(pipe.state_dict()[key].cpu(), reference.get_buffer(key))
+
+
+@pytest.mark.sweep
+@on_either_device
+@pytest.mark.parametrize("name", [*MODELS, "balanced"])
+def test_batches_that_two_replicas_cannot_share(name, second_device):
+    cases = [(name, ALONE, [1, 5, (1, 2)]), (name, ALONE | {"shard": "full", "microbatches": 1}, [3, 7, (3, 0)])]
+    on_ranks(2, _short_batches, cases, second_device=second_device, timeout=300)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["mixtral", "skipping", "balanced"])
+def test_batches_that_the_replicas_of_four_processes_cannot_share(name):
+    cases = [
+        (name, options, [1, 5, (0, 2, 1, 0) if options["data_parallel"] == 4 else (0, 3)])
+        for options in ON_FOUR.values()
+    ]
+    on_ranks(4, _short_batches, cases, timeout=500)
+
+
+class _Penalty(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad + 1e-3 * ctx.saved_tensors[0]
+
+
+def _what_short_batches_cannot_do():
+    model, inputs = routed.build("numbers")
+    model.embedding.register_forward_hook(lambda _, __, output: _Penalty.apply(output))
+    pipe = shared_plan(model, inputs, **ALONE).pipeline(model)
+    with pytest.raises(NotExact, match=r"_Penalty.*gradient of zeros.*drop_last"):
+        pipe.step((), _rows(inputs, 0, 3))
+    pipe.evaluate((), _rows(inputs, 0, 3))
+
+    reference, inputs = routed.build("deepseek_v3")
+    model = copy.deepcopy(reference)
+    plan, ids = shared_plan(model, inputs, **ALONE), {"input_ids": inputs["input_ids"][:3]}
+    torch.testing.assert_close(plan.pipeline(model).evaluate((), ids).logits, reference(**ids).logits)
+    pipe = plan.pipeline(copy.deepcopy(reference), local_batches=True)
+    with pytest.raises(UsageError, match=r"outputs of its own samples.*as many"):
+        pipe.evaluate((), _rows(ids, 0, 1 + pipe.replica))
+
+
+@pytest.mark.sweep
+def test_a_short_batch_gives_its_outputs_and_is_refused_where_a_blank_would_count():
+    on_ranks(2, _what_short_batches_cannot_do)
 
 
 def _resume(folder, name, meshes):

@@ -341,7 +341,7 @@ def _local_batches(options):
         ids, labels = batches[pipe.replica]
         torch.testing.assert_close(pipe.step(ids, target=labels), value)
         assert_same_gradients(pipe, expected)
-    with pytest.raises(PlanError, match="different numbers of samples"):
+    with pytest.raises(UsageError, match="different numbers of samples, and those differ in shape"):
         pipe.step(ids[: 1 + pipe.replica], target=labels[: 1 + pipe.replica])
     if dist.get_world_size() > pipe.replicas:
         with pytest.raises(PlanError, match="different data"):

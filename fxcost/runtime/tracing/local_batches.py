@@ -2,11 +2,11 @@
 
 A replica traces and proves the batch that it would be part of if all replicas had its samples. What the loss needs of
 the real whole batch, its counts and its sums, is then exchanged before the step. Where Python reads the
-samples' values, that is not enough, and the replicas pool their batches.
+samples' values, or the replicas have different numbers of samples, that is not enough, and they pool their batches.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,11 +15,13 @@ from fxcost.capture.inputs import Inputs
 from fxcost.errors import NotExact, UsageError
 from fxcost.exactness.batch_axis import BatchAxis
 from fxcost.exactness.readings import first_that_is_no_count, readings_in
-from fxcost.ir.batches import map_tensors
+from fxcost.ir.batches import get_batch_size, map_tensors, tensors_of
 from fxcost.ir.graphs import partial_graph
 from fxcost.ir.tape import Step, Tape, Value
-from fxcost.runtime.processes.groups import Peers
+from fxcost.runtime.processes.groups import Peers, hosts
 from fxcost.runtime.tracing.input_values import InputValues, Tensors, make_ready
+
+AS_MANY = "For that, give each replica as many samples, or pass every rank the whole batch, without local_batches."
 
 
 def repeated(inputs: Inputs, times: int) -> Inputs:
@@ -39,6 +41,43 @@ def pooled(inputs: Inputs, replicas: Peers) -> Inputs:
         dist.all_gather([_bytes(part) for part in parts], _bytes(tensor.detach().contiguous()), replicas.group)
         parts[replicas.ranks.index(dist.get_rank())] = tensor
         return torch.cat(parts, axis)
+
+    return Inputs(map_tensors(pool, inputs.tree, inputs.dims), inputs.dims)
+
+
+def size_of(inputs: Inputs) -> int:
+    """A replica's own batch may be empty."""
+    return get_batch_size(inputs.tree, inputs.dims) and inputs.size
+
+
+def pooled_unevenly(inputs: Inputs, replicas: Peers) -> Inputs:
+    """The whole batch, from batches of different sizes. Every process calls it. A sample must have one shape on all."""
+    size = size_of(inputs)
+    tensors = [(tensor, axis) for tensor, axis in tensors_of(inputs.tree, inputs.dims) if axis is not None]
+    own = [(tensor.movedim(axis, 0).shape[1:], tensor.dtype) for tensor, axis in tensors]
+    everywhere: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everywhere, (size, own, any(tensor.requires_grad for tensor, _ in tensors)), hosts())
+    samples = next(forms for size, forms, _ in everywhere if size)
+    if any(len(forms) != len(samples) or (size and forms != samples) for size, forms, _ in everywhere):
+        raise UsageError(
+            "The replicas got different numbers of samples, and those differ in shape too. Give each as many, or pad "
+            "all samples alike."
+        )
+    if any(needs_gradient for *_, needs_gradient in everywhere):
+        raise UsageError(f"An input needs a gradient. {AS_MANY}")
+    sizes, forms = [everywhere[rank][0] for rank in replicas.ranks], iter(samples)
+    largest = max(size for size, *_ in everywhere)
+
+    def pool(tensor: torch.Tensor, axis: int | None) -> torch.Tensor:
+        if axis is None:
+            return tensor
+        shape, dtype = next(forms)
+        padded = torch.zeros(largest, *shape, dtype=dtype, device=tensor.device)
+        if size:
+            padded[:size] = tensor.movedim(axis, 0)
+        parts = [torch.empty_like(padded) for _ in sizes]
+        dist.all_gather([_bytes(part) for part in parts], _bytes(padded), replicas.group)
+        return torch.cat([part[:count] for part, count in zip(parts, sizes, strict=True)]).movedim(0, axis).contiguous()
 
     return Inputs(map_tensors(pool, inputs.tree, inputs.dims), inputs.dims)
 

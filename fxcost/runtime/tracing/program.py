@@ -14,6 +14,7 @@ from fxcost.errors import FxcostWarning, GuardError, NotExact, TraceError
 from fxcost.exactness.separation import Method
 from fxcost.ir import trees
 from fxcost.ir.tape import Tape
+from fxcost.runtime.tracing.blanks import reasons_against_blanks
 from fxcost.runtime.tracing.computations import Computation
 from fxcost.runtime.tracing.input_values import Guards, Tensors
 from fxcost.runtime.tracing.microbatch import MicrobatchGraph, ThisProcess
@@ -65,8 +66,10 @@ class Program:
         replica = process.replica
         first, last = (-(-batch.count * each // plan.data_parallel) for each in (replica, replica + 1))
         self._share = slice(first, last)
-        # A short batch may leave a replica less, or nothing. One that holds shards still takes every turn.
-        self._turns = -(-batch.count // plan.data_parallel) if plan.layout.sharding.divides else last - first
+        # A short batch may leave a replica less, or nothing. One that holds shards or experts still takes every turn.
+        is_needed = plan.layout.sharding.divides or plan.expert_parallel > 1
+        self._turns = -(-batch.count // plan.data_parallel) if is_needed else last - first
+        self._has_blanks = plan.expert_parallel > 1 and batch.count % plan.data_parallel != 0  # on any replica
         self._timetables: dict[tuple[bool, int], Timetable] = {}
 
     @property
@@ -91,10 +94,12 @@ class Program:
         del self._graphs[batch.count + _SPARE_GRAPHS :]
         for value in batch.whole.inputs if batch.whole else ():
             value.tensor = None  # or each kept trace would keep a batch alive
+        blanks = self._turns - len(own) if self._has_blanks else 0
         work = BatchWork(
             self._process,
             seen=list(seen.values()),
             own=[seen[at] for at in own],
+            blanks=blanks,
             batch=self._tensors(inputs),
             parts=batch.count,
             turns=self._turns,
@@ -103,7 +108,7 @@ class Program:
         )
         first = next(iter(seen.values())).graph
         if overruns:
-            overruns.check(first, inputs, batch.size, len(own))
+            overruns.check(first, inputs, batch.size, len(own) + blanks)
         if self._needs_tapes and first.holds_for_any_data and not self._retracer.has_users_passes:
             self._needs_tapes = False
             first.drop_tapes()
@@ -168,6 +173,8 @@ class Program:
         with self._retracer.agreeing():
             uneven, known = self._process.sees_only_its_own, self._retracer.batch_sizes
             tape, separation, reasons = self._batch.proved(self._tracked(inputs), index, uneven, known)
+            if self._has_blanks:
+                reasons = [*reasons, *reasons_against_blanks(tape)]
             if reasons and self._retracer.exact:
                 raise NotExact(reasons)
             self._warn([*tape.warnings, *reasons])

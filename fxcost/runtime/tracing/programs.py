@@ -12,7 +12,7 @@ from fxcost.capture.inputs import Inputs
 from fxcost.capture.quantised import form_of
 from fxcost.capture.restoring import is_number
 from fxcost.capture.watching import SlotIdentity, Verdict, Watch
-from fxcost.errors import NotExact, UsageError
+from fxcost.errors import NotExact
 from fxcost.ir import collector, trees
 from fxcost.runtime.tracing.computations import Computation
 from fxcost.runtime.tracing.microbatch import ThisProcess
@@ -42,7 +42,7 @@ class _Entry(NamedTuple):
 
 class Programs:
     def __init__(self, retracer: Retracer, process: ThisProcess) -> None:
-        self._retracer, self._process = retracer, process
+        self._retracer, self.process = retracer, process
         self._kept: list[_Entry] = []  # the latest first
         self._numbers: dict[trees.Path, Any] = {}  # among the current inputs, where a `Watch` can see them
         self._moving: set[SlotIdentity] = set()
@@ -77,19 +77,14 @@ class Programs:
 
         def in_parts_of(size: int) -> tuple[Program, BatchWork]:
             program = Program(
-                retracer, self._process, inputs, size, computation, backward, watch, self._tracked, self._forms
+                retracer, self.process, inputs, size, computation, backward, watch, self._tracked, self._forms
             )
             program.holds_for(inputs)
             return program, program.work(inputs, self._overruns if backward else None)
 
         share, left_over = divmod(inputs.size, plan.data_parallel)
-        if left_over and plan.expert_parallel > 1:
-            raise UsageError(
-                f"A batch of {inputs.size} cannot be shared evenly by {plan.data_parallel} replicas, and under expert "
-                "parallelism each needs the others. Give a multiple, as a loader does with drop_last=True, and a "
-                "Trainer with dataloader_drop_last=True."
-            )
-        given = share if self._process.local_batches or plan.expert_parallel > 1 else inputs.size
+        spares_blanks = plan.expert_parallel > 1 and not left_over
+        given = share if self.process.local_batches or spares_blanks else inputs.size
         size = max(size for size in range(1, min(plan.microbatch_size, given) + 1) if given % size == 0)
         try:
             return in_parts_of(size)
@@ -139,7 +134,7 @@ class Programs:
 
     def _mode(self, backward: bool) -> Hashable:
         """What changes back and forth in ordinary use, and so is worth a trace for each value."""
-        model, kind = self._retracer.model, self._process.device.type
+        model, kind = self._retracer.model, self.process.device.type
         modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
         parameters = (each for module in modules for each in module._parameters.values() if each is not None)
         return (

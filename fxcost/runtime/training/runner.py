@@ -21,7 +21,7 @@ from fxcost.runtime.processes.failures import StageFailed, first_error
 from fxcost.runtime.processes.graph_groups import GraphGroups
 from fxcost.runtime.processes.groups import Peers, group_along, hosts, peers_along
 from fxcost.runtime.tracing.computations import Computation, Forward
-from fxcost.runtime.tracing.local_batches import pooled, repeated
+from fxcost.runtime.tracing.local_batches import AS_MANY, pooled, pooled_unevenly, repeated, size_of
 from fxcost.runtime.tracing.microbatch import ThisProcess
 from fxcost.runtime.tracing.programs import Programs
 from fxcost.runtime.tracing.retracing import Retracer
@@ -88,6 +88,7 @@ class BatchRunner:
         self._process, self._groups, self._device, self._shards = process, groups, process.device, holdings.shards
         self._programs = Programs(retracer, process)
         self._pooled_programs = Programs(retracer, process._replace(pools_batches=True))
+        self._uneven_programs = Programs(retracer, process._replace(local_batches=False))
         self._reads_samples = False  # whether Python has read from a replica's own batch
         self._sole_stages = sole_stages(retracer.plan, holdings.held)
         self._lost: LostGradients | None = None
@@ -183,27 +184,39 @@ class BatchRunner:
         def inputs() -> tuple[Inputs, Computation]:
             return self._inputs(batch), self._computation(batch.target, forward, backward, wants_output)
 
+        if not self._process.local_batches:
+            return self._agreed(self._programs, inputs, backward, scaler)
+
+        def sized() -> tuple[Inputs, Computation, int]:
+            own, computation = inputs()
+            return own, computation, size_of(own)
+
+        own, computation, size = together(sized)
+        if not is_equal_on_all(size):
+            whole = pooled_unevenly(own, self._groups.replicas)
+            work = self._agreed(self._uneven_programs, lambda: (whole, computation), backward, scaler)
+            if not work.has_a_loss:
+                raise UsageError(f"Each replica is to get the outputs of its own samples. {AS_MANY}")
+            return work
         if not self._reads_samples:
-            work = self._agreed(inputs, backward, scaler)
+            work = self._agreed(self._programs, lambda: (own, computation), backward, scaler)
             self._reads_samples = work.readings is not None
             if not self._reads_samples:
                 return work
-        own, computation = together(inputs)
         if not is_equal_on_all([(each.shape, each.dtype) for each, _ in tensors_of(own.tree)]):
-            return self._agreed(inputs, backward, scaler)
+            return self._agreed(self._programs, lambda: (own, computation), backward, scaler)
         whole = pooled(own, self._groups.replicas)
-        return self._agreed(lambda: (whole, computation), backward, scaler, is_pooled=True)
+        return self._agreed(self._pooled_programs, lambda: (whole, computation), backward, scaler)
 
     def _agreed(
         self,
+        programs: Programs,
         given: Callable[[], tuple[Inputs, Computation]],
         backward: bool,
         scaler: torch.amp.GradScaler | None,
-        is_pooled: bool = False,
     ) -> BatchWork:
         """The first local work that has readings only serves to tell that, and is not to be run."""
-        local = self._process.local_batches and not is_pooled
-        programs = self._pooled_programs if is_pooled else self._programs
+        local = programs.process.sees_only_its_own
         facts: dict[str, Any] = {}
         of_batch = {} if local else facts  # what the ranks that share a batch must agree on
 
@@ -240,7 +253,6 @@ class BatchRunner:
             of_batch["traced different graphs. Give them the same model and mode."] = work.boundaries, mode
             facts["traced graphs with different collectives. Give them the same model and mode."] = sorted(work.axes)
             if local:
-                facts["got different numbers of samples. Give each replica as many."] = inputs.size
                 facts["are in different modes. Give them the same model and mode."] = mode
                 facts.update(work.facts_of_local_batches())
             return work

@@ -21,6 +21,7 @@ from fxcost.runtime.tracing.microbatch import MicrobatchGraph, ThisProcess
 from fxcost.runtime.tracing.stages import Timetable
 from fxcost.runtime.tracing.tail import TailResults
 from fxcost.runtime.training.totals import Totals
+from fxcost.sharding.experts.routing import tallying
 from fxcost.sharding.placements import Split
 from fxcost.stages.deferral import Deferral
 from fxcost.torch_compat.pipelining import Around, Task
@@ -32,6 +33,7 @@ class Microbatch(NamedTuple):
     number: int  # among those of the whole batch
     graph: MicrobatchGraph
     inputs: Tensors
+    is_blank: bool = False  # a copy that counts for nothing, as in `tracing/blanks.py`
 
 
 class Seeds(NamedTuple):
@@ -53,7 +55,7 @@ class BatchWork:
     """`seen` are the micro-batches that this rank has looked at, and `own` those that its replica runs.
 
     `batch` has the inputs of the whole batch, which is cut into `parts`. `turns` is how many micro-batches the schedule
-    has: a replica that holds shards takes its turns even without a micro-batch.
+    has: a replica that holds shards takes its turns even without a micro-batch. It runs a blank in `blanks` of those.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class BatchWork:
         process: ThisProcess,
         seen: Sequence[Microbatch],
         own: Sequence[Microbatch],
+        blanks: int,
         batch: Tensors,
         parts: int,
         turns: int,
@@ -69,6 +72,7 @@ class BatchWork:
     ) -> None:
         self._process = process
         self._own = own
+        self._running = [*own, *[seen[0]._replace(is_blank=True)] * blanks]
         self._parts = parts
         self.timetable = timetable
         self._count_up = count_up
@@ -76,7 +80,7 @@ class BatchWork:
         graphs = list(dict.fromkeys(each.graph for each in seen))
         self._first = first = graphs[0]  # every rank runs its tail, also one that has no micro-batch
         self.overlaps = collections.defaultdict[int, list[Sequence[int]]](list)
-        for stage in dict.fromkeys(stage for each in own for stage in each.graph.stages):
+        for stage in dict.fromkeys(stage for each in self._running for stage in each.graph.stages):
             self.overlaps[stage.index].append(stage.overlaps)
         self.divides_late = bool(first.share and first.share.late)
         self.has_two_passes = bool(first.tail and first.tail.differentiable)
@@ -161,17 +165,17 @@ class BatchWork:
     ) -> None:
         """One for each of its turns, to the list of each of this rank's stages."""
         is_final = backward or not self.has_two_passes
-        for each in self._own:
-            last = is_final and each is self._own[-1]
+        for turn, each in enumerate(self._running, 1):
+            last = is_final and turn == len(self._running)
             extras = [self._extra(source, like, each, last, seeds) for source, like in each.graph.extras]
             inputs = dict(zip(each.graph.inputs, (*each.inputs, *extras), strict=True))
             for stage in each.graph.stages:
                 task = stage.task(inputs, functools.partial(self._finish, each, scale), backward)
                 if seeds and self.has_two_passes:
                     task = _seeded(task, hash((seeds.own, stage.index, each.number)), self._process.device)
-                tasks[stage.index].append(task)
+                tasks[stage.index].append(_untallied(task) if each.is_blank else task)
         for own in tasks.values():
-            own += [Task(None, (), (), Deferral())] * (self.turns - len(self._own))
+            own += [Task(None, (), (), Deferral())] * (self.turns - len(self._running))
 
     def exchange(self) -> None:
         """After the first pass. Every process calls it, and then `meet`."""
@@ -228,6 +232,10 @@ class BatchWork:
         named = trees.fill(graph.results, results)
         if self._met:  # the second pass
             return (named["loss"],)
+        if microbatch.is_blank:
+            return (
+                (weighted(named["loss"].reshape(()), self._totals.loss_and_count.new_zeros(())),) if graph.share else ()
+            )
         self._totals.add(microbatch.number, graph.taps, named["tapped"])
         if not self.has_a_loss:
             self._outputs.append(list(named["outputs"]))
@@ -257,7 +265,7 @@ class BatchWork:
         if source is Given.SEED:
             return torch.full((), seeds.shared if seeds else 0, device=device)
         if isinstance(source, GradientOf):
-            if not (self._met and self._met.gradients):
+            if microbatch.is_blank or not (self._met and self._met.gradients):
                 return torch.zeros((), dtype=like.spec.dtype, device=device).expand(like.spec.shape)
             return self._totals.share_of(self._met.gradients[source.tap], source.tap, microbatch.number)
         if isinstance(source, ShareOf):
@@ -277,6 +285,17 @@ class BatchWork:
         if not (count and count.early):
             return scale
         return scale * (self._counts[index][count] / self._means[count.name]) ** weight.power
+
+
+def _untallied(task: Task) -> Task:
+    """A forward whose tokens are left out of the experts' load."""
+
+    def run(*received: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        assert task.graph is not None
+        with tallying():
+            return task.graph(*received)
+
+    return task._replace(graph=run)
 
 
 def _seeded(task: Task, seed: int, device: torch.device) -> Task:

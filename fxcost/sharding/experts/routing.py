@@ -28,7 +28,7 @@ _autograd = ModuleTracker()
 
 @contextlib.contextmanager
 def tallying() -> Iterator[Loads]:
-    """Meanwhile, each forward adds to the loads. One that is run again during backward does not."""
+    """Meanwhile, each forward adds to these loads alone. One that is run again during backward does not."""
     _tallies.append(loads := Loads())
     try:
         yield loads
