@@ -218,7 +218,7 @@ class Tape:
 
     @property
     def metrics(self) -> dict[str, Value | float]:
-        named = self.template.get(METRICS) if type(self.template) is dict else None
+        named = self.template.get(METRICS) if isinstance(self.template, dict) else None  # fx returns a subclass
         return trees.fill(named, self.outputs) if named else {}
 
     def dismantle(self) -> None:

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fxcost
 from fxcost.errors import UsageError
+from tests import routed
 from tests.integrations import runs
 from tests.runtime.ranks import on_ranks, shared_plan
 
@@ -30,6 +31,11 @@ def transformer():
     from timm.models.vision_transformer import VisionTransformer
 
     return VisionTransformer(img_size=8, patch_size=4, num_classes=4, embed_dim=16, depth=2, num_heads=2)
+
+
+def experts():
+    tokens = nn.Sequential(nn.Flatten(2), nn.Linear(64, 32))
+    return nn.Sequential(tokens, routed.Routed("balanced"), nn.Flatten(), nn.Linear(96, 4))
 
 
 class Classifier(lightning.LightningModule):
@@ -120,8 +126,9 @@ def fit(layout, network, count, options):
         pytest.param(4, PIPELINE | SHARDED, transformer, 36, {}, marks=sweep),
         pytest.param(2, {"context_parallel": 2}, transformer, 16, {"gradient_clip_algorithm": "value"}, marks=sweep),
         pytest.param(2, None, convolutions, 36, {"precision": "64-true"}, marks=sweep),
+        pytest.param(2, {"data_parallel": 2, "expert_parallel": 2}, experts, 19, {}, marks=sweep),
     ],
-    ids=["accumulated", "pipeline", "sharded", "both", "context", "no plan"],
+    ids=["accumulated", "pipeline", "sharded", "both", "context", "no plan", "experts and a short batch"],
 )
 def test_logs_equal_lightning_s_own(processes, layout, network, count, options):
     expected = fit(None, network, count, options)
