@@ -105,7 +105,6 @@ class Strategy(DDPStrategy):
         self._redirection = Redirection(self.pipeline, self._network, self._step.apart)
         self.model_to_device()
         if trainer.state.fn == TrainerFn.FITTING:
-            self.pipeline.parameters()  # the optimizer is to know which are other ranks' before its first closure
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
         self.precision_plugin.clip_grad_by_norm = self._clip

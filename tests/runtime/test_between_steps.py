@@ -238,12 +238,24 @@ def _made_before_the_pipeline():
     assert run.backward() == expected
 
 
+def _first_stepped_with_a_closure():
+    """Before the pipeline has run or listed its parameters. Adagrad has state from the start."""
+    plain, run = Plain(), Divided("pipeline")
+    for each in (plain, run):
+        optimizer = torch.optim.Adagrad(each.model.parameters())
+        for _ in range(2):
+            optimizer.step(each.backward)
+    assert run.error(plain) < TOLERANCES[torch.float64]
+
+
 def _all(layouts_by_dtype, folder):
     for dtype, layouts in layouts_by_dtype.items():
         runs = {layout: Divided(layout, dtype) for layout in layouts}
         _ordinary_code(runs, dtype, folder)
         if dtype == torch.float64:
             _optimizers(runs, folder)
+            if "pipeline" in layouts:
+                _first_stepped_with_a_closure()
         elif "pipeline" in layouts:
             _made_before_the_pipeline()
 

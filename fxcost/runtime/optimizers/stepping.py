@@ -49,6 +49,7 @@ class Optimizers:
         self._home = home_of(plan.layout, device)
         self._exact = exact
         self.draws = False  # whether a step has drawn from torch's generator, which a checkpoint must then hold
+        self._holdings = holdings
         self._state = holdings.state  # so that their ids stay theirs
         self.ranks = ranks_of(plan, holdings.state)
         self._keepers = None
@@ -69,6 +70,8 @@ class Optimizers:
 
     def admit(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> "_Step":
         """Its step is about to begin."""
+        if has_closure:  # it may run the first step, and by then this one must know which parameters to skip
+            self._holdings.hide_others()
         verdict = self._verdict(optimizer, has_closure)
         if verdict.refusal and self._exact:
             raise UsageError(f"{type(optimizer).__name__} {verdict.refusal} No weight has changed. {_OR_INEXACT}")

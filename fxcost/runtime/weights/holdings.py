@@ -102,10 +102,14 @@ class Holdings:
         Others' are hidden even while their values are right, so that a copy, such as an average, goes without too.
         """
         self.take_over()
+        self.hide_others()
+        return {name: each for name, each in _once(self.state).items() if isinstance(each, torch.nn.Parameter)}
+
+    def hide_others(self) -> None:
+        """The parameters that other ranks train, as the first step would."""
         for name, tensor in self._others.items():
             if tensor.requires_grad:
                 self._hide(name, tensor, is_stale=False)
-        return {name: each for name, each in _once(self.state).items() if isinstance(each, torch.nn.Parameter)}
 
     def left_behind(self, changed: Collection[int]) -> None:
         """The holders of these tensors, by their ids, have changed them."""
