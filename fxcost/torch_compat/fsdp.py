@@ -1,6 +1,7 @@
 """The private parts of FSDP2 and of DTensor that the runtime calls."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -87,3 +88,23 @@ def before_reading_a_number(check: Callable[[DTensor], None]) -> None:
 
     handlers: Any = DTensor._op_dispatcher._custom_op_handlers
     handlers[torch.ops.aten._local_scalar_dense.default] = read
+
+
+@functools.cache
+def before_placing_an_op(
+    run: Callable[[Callable[..., object], Sequence[object], Mapping[str, object]], object],
+) -> None:
+    """From now on, `run` may give the result of an op on DTensors, or else `NotImplemented`.
+
+    It is asked only while torch has not worked out placements for such operands, so other ops cost no more.
+    """
+    dispatcher: Any = DTensor._op_dispatcher
+    place = dispatcher._propagate_op_sharding_dispatch_slow_path
+
+    def run_or_place(
+        op: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object], *rest: object
+    ) -> object:
+        result = run(op, args, kwargs)
+        return place(op, args, kwargs, *rest) if result is NotImplemented else result
+
+    dispatcher._propagate_op_sharding_dispatch_slow_path = run_or_place

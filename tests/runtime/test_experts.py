@@ -1,6 +1,7 @@
 """Expert parallelism against eager training."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -26,10 +27,33 @@ ON_FOUR = {
 MODELS = (*routed.FAMILIES, "numbers", "masks", "skipping")
 
 
+def _by_a_sum_of_squares(parameters, _limit):
+    grads = [each.grad for each in parameters if each.grad is not None]
+    norm = sum(each.pow(2).sum() for each in grads).sqrt()
+    for each in grads:
+        each.div_(2 * norm)
+    return norm
+
+
+def _clip_as_on_one_device(plan, pipe, reference):
+    """Where a process lacks some gradients altogether, as in a pipeline or of a loop's modules, that is refused."""
+    clip = torch.nn.utils.clip_grad_norm_
+    largest = functools.partial(clip, norm_type=torch.inf, foreach=False, error_if_nonfinite=True)
+    if len(plan.stages) > 1 or any(weight.owner is not None for weight in plan._record.expert_weights):
+        with pytest.raises(UsageError, match=r"pipe\.clip_grad_norm_"):
+            clip(pipe.parameters(), 0.1)
+        return
+    for way, limit in ((clip, 0.1), (largest, 1e-3), (_by_a_sum_of_squares, None)):
+        found = whole(way(pipe.parameters(), limit)).cpu()
+        torch.testing.assert_close(found, way(reference.parameters(), limit), rtol=1e-4, atol=0)
+        assert_same_gradients(pipe, reference)
+
+
 def _train(cases):
     for name, built, options in cases:
         model, inputs = routed.build(name, **built)
         plan, pipe, reference = check_training(model, inputs, **options)
+        _clip_as_on_one_device(plan, pipe, reference)
         assert plan.expert_parallel == options["expert_parallel"] and pipe.expert_load, name
         for key, buffer in pipe.state_dict().items():
             if key.endswith(".bias") and key in dict(reference.named_buffers()):

@@ -42,3 +42,10 @@ def test_a_piece_inside_a_buffer_can_be_copied_and_reading_a_number_is_seen():
         assert fsdp.local(copy.deepcopy(placed)).tolist() == [2, 3]
         fsdp.before_reading_a_number(seen.append)
         assert placed.sum().item() == 5 and len(seen) == 1
+
+
+def test_an_op_can_be_answered_before_it_is_placed():
+    with one_rank():
+        marked = distribute_tensor(torch.zeros(7, 1, 7), init_device_mesh("cpu", (1,)), [Shard(0)])
+        fsdp.before_placing_an_op(lambda op, args, kwargs: torch.ones(()) if args[0] is marked else NotImplemented)
+        assert marked.neg().tolist() == marked.neg().tolist() == 1

@@ -26,7 +26,7 @@ from fxcost.runtime.files.weight_files import Stored
 from fxcost.runtime.processes.agreement import together
 from fxcost.runtime.processes.groups import group_along
 from fxcost.runtime.training.early_sums import EarlyGradient
-from fxcost.runtime.weights import packing, partial_values, pieces, reads
+from fxcost.runtime.weights import packing, partial_values, pieces, reads, two_meshes
 from fxcost.runtime.weights.filling import WeightSource, materialise, refuse_blanks
 from fxcost.runtime.weights.packing import is_packable
 from fxcost.runtime.weights.shard_kinds import GatheredWeight, ResidentWeight
@@ -81,8 +81,10 @@ class Shards:
             number: GatheredWeight(shards[number]) if number in shards else ResidentWeight(share, device, self._home)
             for number, share in shares.items()
         }
-        for sharers in kinds.values():
+        for (_, is_owned), sharers in kinds.items():
             partial_values.refuse_on(sharers.mesh)
+            if len(kinds) > 1:
+                two_meshes.join(sharers.mesh, is_owned)
         self._parameters = {each.number: self._parameter(each) for each in weights}
         self._numbers = {name: each.number for each in weights for name in each.names}
         self._sharded = {name: number for name, number in self._numbers.items() if number in shards}
