@@ -283,7 +283,7 @@ class BatchRunner:
                     gradients.append(self._shards.gradient(each, stage))
                 else:
                     gradients.append(of_parameter(each, stage, is_wide or masters.is_master(each.tensor)))
-        return EarlySums(gradients, work.turns)
+        return EarlySums(gradients, work.turns, self._retracer.plan.ranks[self._process.rank].memory.params)
 
     def _seeds(self, work: Work) -> Seeds | None:
         """The devices that split a graph share even their own."""

@@ -4,6 +4,8 @@ Both kinds have that `piece`. A step calls `begin` with the gradient so far, and
 With `is_wide`, 16-bit gradients are added up in fp32.
 """
 
+import functools
+
 import torch
 from torch.utils.hooks import RemovableHandle
 
@@ -61,7 +63,9 @@ class ResidentWeight:
             self._grad = torch.zeros_like(self.piece, dtype=self._sum_dtype)
             return self._grad
 
-        return EarlyGradient(held, stage, self._leaf, lambda: self._grad, start)
+        return EarlyGradient(
+            held, stage, self._leaf, lambda: self._grad, start, functools.partial(setattr, self, "_grad")
+        )
 
     def _collect(self, leaf: torch.Tensor) -> None:
         if (grad := leaf.grad) is not None:
