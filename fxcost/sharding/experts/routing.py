@@ -116,6 +116,6 @@ def _there(rows: Tensor, moves: Counts, order: Tensor) -> Tensor:
 
 
 def _back(rows: Tensor, moves: Counts, order: Tensor, count: int) -> Tensor:
-    by_sender = rows.new_empty(rows.shape).index_copy_(0, order, rows)
+    by_sender = rows.index_select(0, order.argsort())  # a GPU gathers whole rows, but scatters element by element
     own = all_to_all(by_sender, EXPERT, len(moves), list(itertools.chain(*zip(*moves, strict=True))))
     return own if len(own) == count else functional.pad(own, (0, 0) * (own.dim() - 1) + (0, count - len(own)))
