@@ -16,11 +16,11 @@ import fxcost
 from benchmarks.options import parse_with_tables, parser_of
 from benchmarks.published import run_models
 from benchmarks.published.rows import read_table
+from benchmarks.published.runs import TITANS_H100
 from fxcost.costs.time import compiled
 from fxcost.passes import FuseKernels
 
 _WITHIN = 0.08
-_TITANS_H100 = "h100:memory=96GB:bandwidth=2.4TB/s"
 
 
 class Job(NamedTuple):
@@ -58,7 +58,7 @@ def rows_in(folder: Path) -> Iterator[Row]:
             sizes = int(row["seq"] or 8192), int(row["local_batch"])
             degrees = (int(row[column]) for column in ("fsdp", "tp", "cp", "pp"))
             schedule = "interleaved" if row["schedule"].startswith("Interleaved") else "1f1b"
-            job = Job(f"llama-3-{row['model'].lower()}", _TITANS_H100, *sizes, row["checkpointing"], *degrees, schedule)
+            job = Job(f"llama-3-{row['model'].lower()}", TITANS_H100, *sizes, row["checkpointing"], *degrees, schedule)
             variant = row["date"], "async" if row["async_tp"] == "1" else ""
             yield Row(job, variant, _scaling(row["precision"]), float(row["tokens_s_gpu"]))
     for row in read_table(folder / "recent-runs.csv"):
@@ -82,7 +82,7 @@ def predicted(job: Job, scaling: str | None, slowdown: float = compiled.ROWWISE_
 def _speed(job: Job, scaling: str | None) -> float:
     """As in torchtitan, every linear layer but the head is converted."""
     batch = job.local_batch * job.replicas
-    example = run_models.llama(job.model, (), job.checkpointing, 0, job.length, batch)
+    example = run_models.titan_llama(job.model, job.checkpointing, job.length, batch)
     float8 = [fxcost.passes.CastToFloat8(scaling, modules="model.layers")] if scaling else []
     plan = fxcost.plan(
         example.model,

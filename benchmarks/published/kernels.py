@@ -24,7 +24,8 @@ def rows(folder: Path) -> Iterator[Row]:
     for row in read_table(folder / "attention-bf16.csv"):
         batch, length, width = int(row["batch_size"]), int(row["sequence"]), int(row["head_dim"])
         q, kv = (_bf16(batch, int(row[heads]), length, width) for heads in ("num_heads", "num_key_value_heads"))
-        call = OpCall(aten._scaled_dot_product_flash_attention.default, (q, kv, kv, 0.0, True), (), (q,))
+        # The H100's rows ran kernels that are written for it, as cuDNN's are and torch's flash kernel is not.
+        call = OpCall(aten._scaled_dot_product_cudnn_attention.default, (q, kv, kv, None, False, 0.0, True), (), (q,))
         # The rows come from an inference server, which is taken to write keys and values to its cache as well.
         write = OpCall(aten.index_put_.default, (kv, (), kv), (), (kv,))
         yield _row("attention", row, (q.shape[1], kv.shape[1]), call, 2 * q.numel * length, write, write)

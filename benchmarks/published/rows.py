@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import io
 import pickle
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -115,10 +116,10 @@ def cached(cache: Path | None, name: str, make: Callable[[], Result]) -> Result:
         return make()
     path = cache / f"{name}.pickle"
     if not path.exists():
-        result = make()
+        pickled = io.BytesIO()  # so that a failure leaves no part of a file
+        _Pickler(pickled).dump(make())
         cache.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            _Pickler(file).dump(result)
+        path.write_bytes(pickled.getvalue())
     with path.open("rb") as file:
         return _Unpickler(file).load()
 

@@ -58,12 +58,13 @@ def pick(contest: Sequence[Outcome]) -> Outcome:
 def _errors(outcomes: Sequence[Outcome], basis: str) -> list[float]:
     """The median and the 90th percentile.
 
-    Software differs most between tables. So each counts once for the former, and the latter is that of the worst.
+    Software differs most between tables. So each counts once for the former, and the latter is that of the worst,
+    however few its runs.
     """
-    tables = _groups(outcomes, lambda each: [each.run.table], _FEWEST_IN_A_TABLE).values()
-    misses = [[abs(_PREDICTED[basis](each) / each.run.seconds - 1) for each in own] for own in tables or [outcomes]]
-    medians, highs = np.array([np.quantile(own, [0.5, 0.9]) for own in misses]).T
-    return np.round([np.median(medians), highs.max()], 3).tolist()
+    tables = _groups(outcomes, lambda each: [each.run.table], fewest=1).values()
+    misses = [[abs(_PREDICTED[basis](each) / each.run.seconds - 1) for each in own] for own in tables]
+    medians = [np.median(own) for own in misses if len(own) >= _FEWEST_IN_A_TABLE] or np.concatenate(misses)
+    return np.round([np.median(medians), max(np.quantile(own, 0.9) for own in misses)], 3).tolist()
 
 
 def _comparisons(outcomes: Sequence[Outcome], basis: str) -> dict[str, float]:

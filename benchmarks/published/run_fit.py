@@ -22,7 +22,7 @@ _GENERAL, _OF_A_CARD = ("checkpoint", "contention"), ("sustained",)
 _CARDS = ("a100-40gb", "b200")  # of which no step on one GPU is published, to fit their lasting speed to
 _PULL, _HELD = 0.05, 1e9
 _ROUNDS = 2  # of the general factors and the cards' in turn
-# Of a step. The published runs have older attention kernels than torch now picks, whose cost is no part of a card's.
+# Of a step. The published runs have slower attention kernels than any of torch's, whose cost is no part of a card's.
 _MOST_ATTENTION = 0.12
 
 

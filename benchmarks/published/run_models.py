@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import fxcost
@@ -22,23 +23,29 @@ class Example(NamedTuple):
 
 
 class _MegatronLayer(nn.Module):
-    """Megatron's layer of 2021, which forms the attention matrix."""
+    """Megatron's layer of 2021, which forms the attention matrix. Its tensors have the sequence first.
+
+    Ops that move the same bytes stand for its fused kernels. One scales, masks and takes the softmax, with a single
+    kernel in backward, as `log_softmax` has. Another adds a branch's bias while it drops out, so that bias is left out.
+    """
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads, self.drop = heads, nn.Dropout(0.1)
-        self.norm, self.qkv, self.out = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width, bias=False)
         self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width, bias=False)
         )
 
     def forward(self, x: Tensor) -> Tensor:
         return checkpoint(self.run, x, use_reentrant=True)
 
     def run(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.norm(x)).unflatten(2, (self.heads, 3, -1)).permute(3, 0, 2, 1, 4).unbind()
-        # Its fused softmax scales and masks in the same pass, so those two are left out.
-        x = x + self.drop(self.out((self.drop((q @ k.mT).softmax(-1)) @ v).transpose(1, 2).flatten(2)))
+        q, k, v = self.qkv(self.norm(x)).unflatten(2, (self.heads, -1)).permute(1, 2, 0, 3).chunk(3, -1)
+        attended = self.drop((q @ k.mT).log_softmax(-1)) @ v
+        x = x + self.drop(self.out(attended.permute(2, 0, 1, 3).flatten(2)))
         return x + self.drop(self.mlp(x))
 
 
@@ -50,6 +57,7 @@ class _MegatronGpt(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, ids: Tensor) -> Tensor:
+        ids = ids.T.contiguous()
         logits = nn.functional.linear(self.norm(self.layers(self.embed(ids))), self.embed.weight)
         return nn.functional.cross_entropy(logits.flatten(0, 1).float(), ids.flatten())
 
@@ -89,6 +97,8 @@ def llama(
 ) -> Example:
     """`checkpointing` is "none", "full" or "selective". torchtitan's selective policy keeps every second product."""
     model = _causal_lm(**preset(name) | dict(changes))
+    for experts in (each for each in model.modules() if hasattr(each, "_apply_gate")):
+        experts._apply_gate = nn.functional.glu  # which moves the bytes of the runs' fused SwiGLU
     if checkpointing == "full":
         model.gradient_checkpointing_enable({"use_reentrant": False})
     for layer in model.model.layers if checkpointing == "selective" else ():
@@ -107,6 +117,20 @@ def llama(
             config = peft.LoraConfig(r=lora, target_modules="all-linear")
             model = peft.get_peft_model(model, config).bfloat16().train()
     return Example(model, _tokens(batch, length))
+
+
+def titan_llama(name: str, checkpointing: str, length: int, batch: int) -> Example:
+    """As torchtitan ran it. On an H100, the torch of that time took its flash kernel, and not cuDNN's."""
+    example = llama(name, (), checkpointing, 0, length, batch)
+    for layer in example.model.model.layers:
+        layer.self_attn.forward = sdpa_kernel(SDPBackend.FLASH_ATTENTION)(layer.self_attn.forward)
+    return example
+
+
+def experts_per_token(name: str) -> int:
+    import transformers
+
+    return transformers.AutoConfig.for_model(**preset(name)).num_experts_per_tok
 
 
 def _causal_lm(**fields: Any) -> nn.Module:

@@ -48,11 +48,12 @@ def _trace_of(work: Work, device: fxcost.Device, cache: Path | None) -> Trace:
     def make() -> Trace:
         report = work.analyzed(device)
         chain = costed_ops(report.graph_module, "plan").chain
-        without_memory = {"measure": None, "rank_state": None, "alive": functools.partial(np.zeros, len(chain))}
+        without_memory = dict.fromkeys(("measure", "rank_state", "host_state"))
+        without_memory["alive"] = functools.partial(np.zeros, len(chain))
         chains = [dataclasses.replace(each, widen=None, **without_memory) for each in (chain, chain.with_wide_sums)]
         return Trace(tuple(chains), traced_step(report, device), dict(factors_of(device)))
 
-    key = repr((work[1:], device.hardware, device.bandwidth)).encode()
+    key = repr((work[1:], device.name)).encode()
     return cached(cache, f"{work.build.__name__} {hashlib.sha256(key).hexdigest()[:16]}", make)
 
 
@@ -88,7 +89,8 @@ def _sample(run: Run, trace: Trace, microbatch: Sample, seconds: float) -> Sampl
     contention = factors_of(run.device)["contention"]
     step = _step_time(run, trace, contention)
     turns = (_step_time(run, trace, contention, pace=1 + _NUDGE) - step) / _NUDGE / seconds
-    hidden = (_step_time(run, trace, contention + _NUDGE) - step) / _NUDGE
+    is_given = "contention" in dict(run.device.factors)  # and so no fit may change it
+    hidden = 0.0 if is_given else (_step_time(run, trace, contention + _NUDGE) - step) / _NUDGE
     beside = Load({}, {}, 0, kernels=0, serial={"contention": hidden}, host={})
     return Sample(
         loads=[*((load, count * turns) for load, count in microbatch.loads), (beside, 1)],

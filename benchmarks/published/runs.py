@@ -3,6 +3,7 @@
 Left out are those that fxcost cannot yet describe: in fp8, and with a head split by vocabulary over the stages.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from fxcost.records.layout import Layout, LayoutFields
 from fxcost.records.mesh import CONTEXT, EXPERT
 
 _SHARDED_ADAM = fxcost.Optimizer("adam", form="fused", master_weights=True)
+TITANS_H100 = "h100:memory=96GB:bandwidth=2.4TB/s:power_limit=71.4%"  # 500 W of 700
 _DEEPSEEK_V2 = {
     "hidden_size": 5120,
     "intermediate_size": 12_288,
@@ -182,7 +184,9 @@ def _megatron(table: str, row: dict[str, str]) -> Iterator[Run]:
     if work.context_parallel > 1:  # its runs trade tokens for heads
         work = work._replace(attention="heads")
     peak = float(row["peak_allocated_gib"]) * 2**30 * (row["memory_from_this_run"] == "1")
-    seconds, device = float(row["step_ms"]) / 1e3, resolve_device("b200")
+    seconds = float(row["step_ms"]) / 1e3
+    device = resolve_device("b200:fused_accumulation=true")
+    device = dataclasses.replace(device, factors=dict(device.factors) | {"contention": 1.0})  # nothing overlaps
     contest = row["model"], length, replicas * count
     yield Run(table, row["model"], seconds, device, work, count, ranks, replicas, "state", (), contest, peak)
 
@@ -209,13 +213,13 @@ def _vocabulary(table: str, row: dict[str, str]) -> Iterator[Run]:
 
 
 def _torchtitan(table: str, row: dict[str, str]) -> Iterator[Run]:
-    """Its H100s have slower memory than the catalogue's. Where a row gives no length, it is that of the others."""
+    """Where a row gives no length, it is that of the others."""
     if (row["precision"], row["async_tp"], row["pp"], row["cp"]) == ("bf16", "0", "1", "1"):
-        device = resolve_device("h100:memory=96GB:bandwidth=2.4TB/s")
+        device = resolve_device(TITANS_H100)
         name, length, size = f"llama-3-{row['model']}".lower(), int(row["seq"] or 8192), int(row["local_batch"])
         replicas, degree = _counts(row, "fsdp tp")
-        arguments, fused = (name, (), row["checkpointing"], 0, length), "kernels" if row["compile"] == "1" else ""
-        work = Work(run_models.llama, arguments, size, _SHARDED_ADAM, tensor_parallel=degree, fused=fused)
+        arguments, fused = (name, row["checkpointing"], length), "kernels" if row["compile"] == "1" else ""
+        work = Work(run_models.titan_llama, arguments, size, _SHARDED_ADAM, tensor_parallel=degree, fused=fused)
         seconds = size * length / degree / float(row["tokens_s_gpu"])
         yield Run(table, name, seconds, device, work, replicas=replicas, shard="full")
 
@@ -226,7 +230,19 @@ def _recent(table: str, row: dict[str, str]) -> Iterator[Run]:
         name, lora = row["model"].lower(), int(row["tuning"].removeprefix("lora").replace("full", "0"))
         arguments = name, (), row["checkpointing"], lora, length
         work = Work(run_models.llama, arguments, size, _SHARDED_ADAM, tensor_parallel=degree, fused="kernels")
+        work = work._replace(**_spread(row))
+        if row["source"] == "torchao":
+            work = work._replace(build=run_models.titan_llama, arguments=(name, row["checkpointing"], length))
+        device = _with_deep_ep(name) if work.expert_parallel > 1 else resolve_device("h100")
         seconds, count = batch * length / gpus / float(row["tokens_s_gpu"]), batch // replicas // size
         ranks, per_rank = _counts(row, "pp stages_per_rank")
-        run = Run(table, name, seconds, resolve_device("h100"), work._replace(**_spread(row)), count, ranks, replicas)
+        run = Run(table, name, seconds, device, work, count, ranks, replicas)
         yield run._replace(shard="full" if ranks == 1 else "state", stages_per_rank=per_rank)
+
+
+def _with_deep_ep(model: str) -> fxcost.Device:
+    """DeepEP sends a token once to each machine or device that has any of its experts.
+
+    Automodel forces balance by giving each token consecutive experts. Those share a machine, so one copy travels.
+    """
+    return resolve_device(f"h100:dispatch_share={1 / run_models.experts_per_token(model)}")

@@ -1,5 +1,6 @@
 """What the time and memory models need to know of one device and its links."""
 
+import math
 import numbers
 import re
 from collections.abc import Mapping
@@ -55,6 +56,10 @@ class Device:
     host_memory: int = 128 * 2**30  # of a machine
     host_link_bandwidth: float = 20e9  # achieved, one way, between a device and its host's pinned memory
     host_optimizer_bandwidth: float = 50e9  # what an optimizer's step reads and writes on all of a machine's cores
+    power_limit: float = 1.0  # as a share of its rated power
+    # These two describe other software than fxcost's runtime, for which they are as given here.
+    fused_accumulation: bool = False  # whether the product that forms a weight's gradient also adds it to the sum
+    dispatch_share: float = 1.0  # of the rows that are routed to experts, how many travel
     factors: Mapping[str, float] | Pairs = ()  # the time model's constants, where they differ from its kind's
     basis: str = "datasheet"  # what its times rest on
     hardware: str = ""  # what its measurements are filed under; its name unless given
@@ -80,6 +85,9 @@ class Device:
         if self.headroom == -1:
             put("headroom", GPU_HEADROOM if self.kind == "cuda" else 0.0)
         put("headroom", _share("headroom", self.headroom))
+        for name in ("power_limit", "dispatch_share"):
+            put(name, _part(name, getattr(self, name)))
+        put("fused_accumulation", _switch("fused_accumulation", self.fused_accumulation))
         put("host_memory", parse_bytes("host_memory", self.host_memory))
         rates = "bandwidth", "link_bandwidth", "network_bandwidth", "host_link_bandwidth", "host_optimizer_bandwidth"
         for name in (*rates, "link_latency", "network_latency"):
@@ -124,13 +132,28 @@ def factors_of(device: Device) -> Mapping[str, float]:
 
 
 def _share(name: str, value: object) -> float:
-    """A number below 1, or a percentage as text."""
-    number: object = value
-    if isinstance(value, str) and (match := re.fullmatch(r"\s*([0-9]*\.?[0-9]+)\s*(%?)\s*", value)):
-        number = float(match[1]) / (100 if match[2] else 1)
-    if isinstance(number, bool) or not isinstance(number, numbers.Real) or not 0 <= float(number) < 1:
+    if not 0 <= (number := _fraction(value)) < 1:
         raise UsageError(f"{name} is {value!r}. Give a share below 1, as in 0.05 or '5%'.")
-    return float(number)
+    return number
+
+
+def _part(name: str, value: object) -> float:
+    if not 0 < (number := _fraction(value)) <= 1:
+        raise UsageError(f"{name} is {value!r}. Give a share above 0 and up to 1, as in 0.7 or '70%'.")
+    return number
+
+
+def _fraction(value: object) -> float:
+    """A number, or a percentage as text. Anything else gives NaN, which lies in no range."""
+    if isinstance(value, str) and (match := re.fullmatch(r"\s*([0-9]*\.?[0-9]+)\s*(%?)\s*", value)):
+        return float(match[1]) / (100 if match[2] else 1)
+    return float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+
+
+def _switch(name: str, value: object) -> bool:
+    if (word := str(value).strip().lower()) not in ("true", "false"):
+        raise UsageError(f"{name} is {value!r}. Give true or false.")
+    return word == "true"
 
 
 def _capability(value: object) -> tuple[int, int]:

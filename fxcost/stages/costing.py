@@ -11,7 +11,7 @@ import torch
 from fxcost.costs.counts.backward import seeds_of
 from fxcost.costs.counts.work import Work
 from fxcost.costs.memory.optimizers import Optimizer, OptimizerCost, as_stepped, as_summed, has_masters, optimizer_cost
-from fxcost.costs.time.op_time import op_time, optimizer_time
+from fxcost.costs.time.op_time import accumulation_time, op_time, optimizer_time
 from fxcost.errors import UsageError
 from fxcost.hardware.device import Device
 from fxcost.ir.specs import OpCall, TensorSpec
@@ -213,7 +213,6 @@ class CostedOps:
         one, sample = self.update([spec]), self.update([spec] * _TENSORS_A_SAMPLE)
         stepped = as_stepped(self.optimizer, spec)
         summed = as_summed(spec, wide_sums)
-        add = OpCall(torch.ops.aten.add_.Tensor, (summed, spec), (), (summed,))
         costs.state += sum(one.state)
         costs.grads, costs.scratch = summed.nbytes, sample.temporary / _TENSORS_A_SAMPLE
         costs.outer_grads, costs.rounded = summed.nbytes if outer else 0, nbytes if stepped != spec else 0
@@ -225,7 +224,7 @@ class CostedOps:
             if summed != stepped:  # the first gradient is widened, and the sum is rounded
                 cast = OpCall(torch.ops.aten._to_copy.default, (summed,), (), (spec,))
                 costs.optimizer[at] += 2 * op_time(cast, Work(0, spec.numel), device).kernel
-            adding = op_time(add, Work(0, spec.numel), device)
+            adding = accumulation_time(summed, spec, device, of_product=late or (len(spec.shape) > 1 and not outer))
             costs.accumulate[at] = adding.kernel + self._host_exposures[at] * adding.excess
         if late:
             costs.late_accumulate = costs.accumulate

@@ -8,12 +8,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed import _functional_collectives as collectives
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fxcost
+from fxcost.costs.time.op_time import op_time
 from fxcost.hardware.catalogue import resolve_device
 from fxcost.hardware.collectives import collective_time
 from fxcost.hardware.device import factors_of
+from fxcost.ir.specs import OpCall, TensorSpec
 from fxcost.passes import EstimateTime
 from fxcost.torch_compat.process_groups import group_ranks
 
@@ -78,6 +81,27 @@ def test_an_h100_trains_below_the_speed_of_a_burst():
     assert 600e12 < training < 700e12
 
 
+def test_a_power_limit_slows_arithmetic_and_not_memory():
+    a, limited = tensor(8192, 8192), resolve_device("h100:power_limit=51.2%")  # the cube of 0.8
+    assert cost(torch.mm, a, a).step_time / cost(torch.mm, a, a, device=limited).step_time == pytest.approx(0.8, 0.01)
+    assert cost(torch.add, a, a).step_time == cost(torch.add, a, a, device=limited).step_time
+
+
+def test_flash_attention_2_cannot_fill_an_h100():
+    def share_of_peak(kernel, device):
+        def attend(q):
+            with sdpa_kernel(kernel):
+                return F.scaled_dot_product_attention(q, q, q)
+
+        q = tensor(1, 16, 16384, 128)
+        return 4 * q.numel() * 16384 / cost(attend, q, device=device).step_time / device.peak_flops("bf16")
+
+    flash, cudnn = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION
+    assert share_of_peak(flash, H100) == pytest.approx(0.35, abs=0.03)  # as the paper on FlashAttention 3 has it
+    assert share_of_peak(cudnn, H100) > 0.5
+    assert share_of_peak(flash, A100) == pytest.approx(share_of_peak(cudnn, A100), rel=0.01)
+
+
 def passes(report, nbytes, direction="forward"):
     return getattr(report, direction).time * A100.bandwidth / nbytes
 
@@ -113,6 +137,13 @@ def test_an_embeddings_backward_fills_the_whole_table():
     table = tensor(2**18, 4096, grad=True)
     report = cost(F.embedding, tensor(8, dtype=torch.int64), table, device=A100)
     assert 1 < passes(report, table.nbytes, "backward") < 1.4
+
+
+@pytest.mark.parametrize("take", [lambda x, at: x[at], lambda x, at: x.index_select(0, at)])
+def test_whole_aligned_rows_are_gathered_at_the_speed_of_a_copy(take):
+    at = tensor(2**16, dtype=torch.int64)
+    aligned, odd = (passes(cost(take, tensor(2**16, row), at, device=A100), 2**17 * row) for row in (4096, 4095))
+    assert 2 < aligned < 2.5 and odd > 2 * aligned
 
 
 @pytest.fixture
@@ -212,6 +243,24 @@ def test_the_runtime_is_charged_for_each_action(schedule, actions):
         for device in (with_factors(H100, action=0), with_factors(H100, action=1e-3))
     )
     assert slow - free == pytest.approx(8 * actions * 1e-3)
+
+
+def test_fused_accumulation_spares_writing_a_gradient_and_reading_it_again():
+    model, x = layers(2, 16384), tensor(64, 16384)
+    options = {"ranks": 1, "microbatches": 4, "optimizer": fxcost.Optimizer(master_weights=True)}
+    own, fused = (plan(model, x, device=name, **options).step_time for name in ("a100", "a100:fused_accumulation=true"))
+    spared = 3 * 2 * 16384**2 * (2 + 2)  # in each later micro-batch, for each weight
+    assert 1 < (own - fused) * A100.bandwidth / spared < 1.5
+
+
+def test_a_dispatch_share_shortens_only_the_experts_all_to_alls():
+    def seconds(axis, rows, device):
+        call = OpCall(torch.ops.fxcost.all_to_all.default, (TensorSpec.of(tensor(rows, 4096)), axis, 8, ()), (), ())
+        return op_time(call, None, device).communication
+
+    merging = resolve_device("h100:dispatch_share=25%")
+    assert seconds("expert", 4096, merging) == seconds("expert", 1024, H100) > 0
+    assert seconds("context", 4096, merging) == seconds("context", 4096, H100)
 
 
 def test_headroom_is_left_free_shown_and_can_be_set():

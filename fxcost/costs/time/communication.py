@@ -11,6 +11,7 @@ from fxcost.hardware.device import Device
 from fxcost.ir.specs import OpCall, TensorSpec
 from fxcost.ir.tape import Step, Value
 from fxcost.probing.inference import Packed
+from fxcost.records.mesh import EXPERT
 from fxcost.torch_compat.internals import op_name
 from fxcost.torch_compat.process_groups import group_ranks
 
@@ -24,7 +25,9 @@ class Turn(NamedTuple):
 
 
 def collective_load(call: OpCall, device: Device) -> Load:
-    seconds = collective_time(COLLECTIVE_OF[op_name(call.op)], collective_bytes(call), device, _ranks(call))
+    is_dispatch = op_name(call.op) == "fxcost::all_to_all" and call.arg("axis") == EXPERT
+    nbytes = collective_bytes(call) * (device.dispatch_share if is_dispatch else 1)
+    seconds = collective_time(COLLECTIVE_OF[op_name(call.op)], nbytes, device, _ranks(call))
     return Load({}, {}, 0, kernels=0, host=LIBRARY_CALL, communication=seconds)
 
 

@@ -14,6 +14,9 @@ _FULL_SPEED_TILE = 1 / 64 + 1 / 128  # operand loads for each product, above whi
 _START_DEPTH, _SPLIT_DEPTH = 96, 512  # starting a tile, and adding up a split one, cost as much as this much more k
 _USUAL_UNITS = 108
 _SCORE_FLOPS = 16  # to scale, exponentiate and add up one score
+# The peak of Ampere's tensor instructions on a later GPU, over its fp32 peak. With it, FlashAttention 2 reaches the 35%
+# of an H100's peak that Shah et al. measured (FlashAttention-3, arXiv 2407.08608).
+_AMPERE_INSTRUCTIONS = 8.5
 
 
 def matmul_precision(dtype: torch.dtype, device: Device) -> object:
@@ -132,7 +135,7 @@ def attention_load(call: OpCall, device: Device) -> Load:
     if device.kind == "cuda" and scores:  # too few blocks of rows leave multiprocessors idle
         scores = max(scores, (device.units or _USUAL_UNITS) * 2 * block * columns)
     macs = scores * (width + max(value.shape[-1], width)) * (2.5 if backward else 1)
-    seconds = 2 * macs / device.peak_flops(query.dtype)
+    seconds = 2 * macs / _attention_peak(call, query.dtype, device)
     arithmetic = {
         "attention": seconds,
         "attention_backward": seconds if backward else 0.0,
@@ -140,6 +143,14 @@ def attention_load(call: OpCall, device: Device) -> Load:
     }
     memory = {"attention_memory": traffic / device.bandwidth}
     return Load(arithmetic, memory, traffic, kernels=3 if backward else 1, host=LIBRARY_CALL)
+
+
+def _attention_peak(call: OpCall, dtype: torch.dtype, device: Device) -> float:
+    """torch's flash and memory-efficient kernels are written for Ampere, and cannot fill later tensor cores."""
+    peak, is_later = device.peak_flops(dtype), device.capability is not None and device.capability >= (9, 0)
+    if is_later and ("flash" in call.op.name() or "efficient" in call.op.name()):
+        return min(peak, _AMPERE_INSTRUCTIONS * device.peak_flops("fp32"))
+    return peak
 
 
 def recurrent_load(call: OpCall, macs: int, device: Device) -> Load:

@@ -44,6 +44,16 @@ def sustained(load: Load, share: float = 1.0) -> Load:
     return load._replace(arithmetic={**arithmetic, **slowed})
 
 
+def at_power(load: Load, share: float) -> Load:
+    """`load` under a power limit of `share` times the rated one.
+
+    A chip's power goes with its clock times the square of its voltage, and the voltage with the clock. Memory has a
+    clock of its own.
+    """
+    slowdown = share ** (-1 / 3)
+    return load._replace(arithmetic={name: slowdown * seconds for name, seconds in load.arithmetic.items()})
+
+
 def stored_bytes(spec: TensorSpec) -> int:
     """The bytes that reading `spec` fetches: a broadcast axis counts once."""
     return math.prod(n for n, step in zip(spec.shape, spec.stride, strict=True) if step or not n) * spec.dtype.itemsize

@@ -2,15 +2,17 @@
 
 from typing import NamedTuple
 
+import torch
+
 from fxcost.costs.counts.rules.collectives import COLLECTIVE_OF
 from fxcost.costs.counts.work import Work
 from fxcost.costs.time.communication import collective_load
 from fxcost.costs.time.compiled import COMPILED, compiled_load
 from fxcost.costs.time.contractions import attention_load, convolution_load, matmul_load, recurrent_load
-from fxcost.costs.time.load import Load, kernel_seconds, sustained
+from fxcost.costs.time.load import Load, at_power, kernel_seconds, sustained
 from fxcost.costs.time.streams import family_of, stream_load
 from fxcost.hardware.device import Device, factors_of
-from fxcost.ir.specs import OpCall
+from fxcost.ir.specs import OpCall, TensorSpec
 from fxcost.probing.sandbox import DEQUANTIZE
 from fxcost.probing.stand_ins import own
 from fxcost.torch_compat.internals import op_name, written_arguments
@@ -60,6 +62,15 @@ def optimizer_load(nbytes_moved: int, kernels: int, device: Device) -> Load:
     return Load({}, {"optimizer": nbytes_moved / device.bandwidth}, nbytes_moved, kernels, host=host)
 
 
+def accumulation_time(summed: TensorSpec, gradient: TensorSpec, device: Device, of_product: bool) -> OpTime:
+    """Adding a weight's gradient to the sum of earlier ones. `of_product` says that a matmul forms that gradient."""
+    if of_product and device.fused_accumulation:  # the matmul reads and writes the sum, and writes no gradient
+        traffic = 2 * summed.nbytes - gradient.nbytes
+        return load_time(Load({}, {"matmul_memory": traffic / device.bandwidth}, traffic, kernels=0, host={}), device)
+    add = OpCall(torch.ops.aten.add_.Tensor, (summed, gradient), (), (summed,))
+    return op_time(add, Work(0, gradient.numel), device)
+
+
 def op_load(call: OpCall, work: Work | None, device: Device) -> Load | None:
     """What `call` asks of `device`, or None if it runs no kernel."""
     if family_of(call.op) == "free":
@@ -90,7 +101,7 @@ def op_load(call: OpCall, work: Work | None, device: Device) -> Load | None:
     if device.kind == "cpu" and not written_arguments(call.op):
         mapped = sum(spec.nbytes for spec in call.results if spec.nbytes >= _MAPPED_BYTES)
         load = load._replace(serial={**load.serial, "allocation": mapped / device.bandwidth})
-    return load
+    return load if device.power_limit == 1 else at_power(load, device.power_limit)
 
 
 def load_time(load: Load, device: Device) -> OpTime:

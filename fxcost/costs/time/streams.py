@@ -6,6 +6,7 @@ It is the bytes read and written, of which a broadcast operand counts once. On a
   the cache. Its backward first multiplies two tensors in a kernel of its own.
 - A norm takes one for its statistics. In backward it takes one for the sums along rows, and one for the weight.
 - An embedding works element by element. Its backward zeroes the whole table, sorts, and adds up rows in fp32.
+- Other lookups do too, unless they take whole rows of a multiple of 16 bytes. Those are plain copies.
 - A kernel with strided, broadcast or mixed operands loads no vectors, so it is also held to a rate of elements.
 """
 
@@ -49,6 +50,7 @@ _SHARED_FACTORS = {"fill": "pointwise", "gather": "indexing", "scatter": "indexi
 _TRANSCENDENTAL_FLOPS = 16
 _READING_BACK = {"launch": 2}  # the call, and a copy to the host that it waits for
 _RANDOM_FLOPS = 32
+_VECTOR = 16  # bytes, the most that a thread loads at once
 _PLAIN_POWERS = (0, 1, 2, 3, 0.5, -0.5, -1, -2)  # which torch works out without a logarithm
 
 
@@ -72,6 +74,9 @@ def synchronises(call: OpCall) -> bool:
 def stream_load(call: OpCall, device: Device) -> Load:
     """Bytes read and written, under the factor of the op's family, and arithmetic where there is much of it."""
     family, inputs, results = family_of(call.op), call.inputs, call.results
+    if device.kind == "cuda" and _copies_rows(call):
+        traffic = _traffic(call, family)
+        return Load({}, {"copy": traffic / device.bandwidth}, traffic)
     host = _READING_BACK if device.kind == "cuda" and synchronises(call) else {"launch": 1}
     if not results:
         return Load({}, {}, 0, host=host)
@@ -85,6 +90,19 @@ def stream_load(call: OpCall, device: Device) -> Load:
     traffic = _traffic(call, family)
     load = Load(_arithmetic(call, family, last, device), {factor: traffic / device.bandwidth}, traffic, host=host)
     return with_kernel_work(load, call, family, factor, device) if device.kind == "cuda" else load
+
+
+def _copies_rows(call: OpCall) -> bool:
+    """Whether torch takes its `vectorized_gather_kernel`, as it does to sort tokens by expert."""
+    if call.op is torch.ops.aten.index_select.default:
+        takes_rows = call.arg("dim") == 0
+    elif call.op is torch.ops.aten.index.Tensor:
+        takes_rows = len(call.arg("indices")) == 1 and not synchronises(call)
+    else:
+        return False
+    table = call.inputs[0]
+    row = math.prod(table.shape[1:]) * table.dtype.itemsize
+    return takes_rows and table == TensorSpec.contiguous(table.shape, table.dtype) and row % _VECTOR == 0
 
 
 def _traffic(call: OpCall, family: str) -> int:
