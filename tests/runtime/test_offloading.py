@@ -106,8 +106,8 @@ def _host_peak(step, state):
         return peak_of(step, state, torch.device("cpu"))
 
 
-def check_peaks(processes, cases):
-    errors = on_ranks(processes, _peak_errors, cases, second_device=True, timeout=300)
+def check_peaks(processes, cases, errors_of=_peak_errors):
+    errors = on_ranks(processes, errors_of, cases, second_device=True, timeout=300)
     for place in ("device", "host"):
         print(f"On the {place}: {max(abs(e) for own in errors for key, e in own.items() if place in key):.1%} at most")
     assert not {key: round(error, 3) for own in errors for key, error in own.items() if abs(error) > 0.05}
@@ -151,16 +151,45 @@ def test_with_each_axis(kinds):
     on_ranks(2, _training, [(kinds, mesh) for mesh in MESHES], second_device=True)
 
 
-def _mixtral():
+def _mixtral(length=32, width=32, **settings):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4, "vocab_size": 128}
+    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": 4, "vocab_size": 128}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4}
-    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads, use_cache=False)), llama()[1]
+    config = transformers.MixtralConfig(**sizes, **heads, use_cache=False, **settings)
+    return transformers.MixtralForCausalLM(config), llama(length)[1]
 
 
 @pytest.mark.sweep
 def test_with_split_experts():
     on_ranks(2, _training, [(kinds, EXPERTS) for kinds in KINDS], _mixtral, second_device=True)
+
+
+def _peak_errors_with_experts(cases):
+    """Of the fullest process, in a plan for the measured load."""
+    errors = {}
+    for kinds, mesh, length in cases:
+        model, inputs = _mixtral(length, width=64, attn_implementation="eager")
+        options = mesh | {"optimizer": "adamw"}
+        pipe = shared_plan(model, inputs, **options).pipeline(copy.deepcopy(model))
+        pipe.evaluate((), inputs)
+        options["expert_imbalance"] = pipe.expert_imbalance
+        del pipe
+        plan = shared_plan(model, inputs, **options_for(model, inputs, kinds, options))
+        peaks = [None] * plan.world_size
+        dist.all_gather_object(peaks, _real_peaks(plan, model, inputs, is_on_host="optimizer" in kinds))
+        (rank,), (on_device, on_host) = plan._record.ranks, map(max, zip(*peaks, strict=True))
+        errors[kinds, str(mesh), length, "device"] = rank.memory.peak / on_device - 1
+        if rank.host:
+            errors[kinds, str(mesh), length, "host"] = rank.host.peak / on_host - 1
+    return errors
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("processes", [2, 4])
+def test_peaks_with_split_experts(processes):
+    mesh = EXPERTS | {"data_parallel": processes}
+    cases = [(kinds, mesh, 128 if "activations" in kinds else 32) for kinds in KINDS]
+    check_peaks(processes, cases, _peak_errors_with_experts)
 
 
 def _tied():
