@@ -127,7 +127,7 @@ class Pipeline:
 
     @property
     def expert_load(self) -> dict[str, torch.Tensor]:
-        """For each layer of split experts, how many tokens each expert got in the last step or evaluation."""
+        """For each layer of split experts, each expert's tokens in the last `step`, `accumulate` or `evaluate`."""
         return self._steps.expert_load
 
     @property

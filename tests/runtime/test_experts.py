@@ -90,6 +90,26 @@ def test_the_other_ways_in_which_transformers_runs_experts():
     on_ranks(2, _train, [("mixtral", {"experts_implementation": way}, ALONE) for way in ("eager", "batched_mm")])
 
 
+def _with_some_experts_frozen(meshes):
+    """A device whose own experts are frozen, or idle, still has to send the others' gradients back."""
+    for name, built, trained in (
+        ("numbers", {}, ("experts.0", "head")),
+        ("numbers", {}, ("0.experts.3",)),
+        ("skipping", {"one_expert": True}, ("experts.0", "experts.3", "head")),
+    ):
+        for options in meshes:
+            model, inputs = routed.build(name, **built)
+            for key, weight in model.named_parameters():
+                weight.requires_grad_(any(part in key for part in trained))
+            check_training(model, inputs, steps=2, **options)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("processes", "meshes"), [(2, [ALONE]), (4, [SHARDED, ON_FOUR["pipeline"]])])
+def test_only_some_experts_of_a_loop_train(processes, meshes):
+    on_ranks(processes, _with_some_experts_frozen, meshes, timeout=200)
+
+
 def _with_lora():
     import peft
 
@@ -117,6 +137,8 @@ def _load_and_batches():
     pipe = shared_plan(model, inputs, **ALONE, recompute="full").pipeline(model)
     pipe.step((), inputs)
     torch.testing.assert_close(pipe.expert_load, expected)
+    pipe.accumulate([{"kwargs": inputs}] * 2)
+    torch.testing.assert_close(pipe.expert_load, {name: 2 * load for name, load in expected.items()})
     by_device = sum(expected.values()).view(2, 2).sum(1)
     assert pipe.expert_imbalance == pytest.approx(2 * by_device.max() / by_device.sum())
     _short_batches([("balanced", ALONE, [3, (0, 1)])])

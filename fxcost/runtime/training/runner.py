@@ -36,7 +36,7 @@ from fxcost.runtime.weights.filling import draw_seed
 from fxcost.runtime.weights.holdings import Holdings
 from fxcost.runtime.weights.state import HeldTensor, copy_from_leader
 from fxcost.sharding.collectives import running_on
-from fxcost.sharding.experts.routing import tallying
+from fxcost.sharding.experts.routing import Loads, tallying
 from fxcost.torch_compat import leaves
 from fxcost.torch_compat.pipelining import Around
 
@@ -165,6 +165,7 @@ class BatchRunner:
 
     def _get_ready(self) -> None:
         self.metrics = {}
+        self.expert_load = {}
         if self._raised and self._device.type != "cpu":
             gc.collect()  # the error's traceback holds that step's activations in a cycle, and a GPU has no room
 
@@ -329,9 +330,9 @@ class BatchRunner:
             if work.has_two_passes:
                 self._pass(work, seeds)
                 outcome = self._meet(work, seeds, scale)
-                self._pass(work, seeds, early, scale, wide_sums)
+                loads = self._pass(work, seeds, early, scale, wide_sums)
             else:
-                self._pass(work, seeds, early, scale, wide_sums)
+                loads = self._pass(work, seeds, early, scale, wide_sums)
                 outcome = self._meet(work, seeds, scale)
         except BaseException:
             for each, values in zip(changed, before, strict=True):
@@ -339,6 +340,8 @@ class BatchRunner:
             raise
         copy_from_leader(changed)
         work.update_state()
+        for layer, load in expert_load.summed(self._retracer.plan, loads).items():
+            self.expert_load[layer] = self.expert_load.get(layer, 0) + load
         self.metrics = outcome.with_the_loss
         return outcome
 
@@ -349,7 +352,8 @@ class BatchRunner:
         early: EarlySums | None = None,
         scale: torch.Tensor | None = None,
         wide_sums: bool = False,
-    ) -> None:
+    ) -> Loads:
+        """Returns the tokens that this process has sent to each expert."""
         backward = early is not None
         self.out_of_step = True
         with self._groups.in_graphs.running(work.axes) as alarm:
@@ -375,11 +379,11 @@ class BatchRunner:
             error = first_error(failed, is_cause=bool(alarm and alarm.sounded_here))
             if alarm and error is not None:
                 alarm.catch_up()
-        self.expert_load = expert_load.summed(self._retracer.plan, loads)
         self.out_of_step = False
         self._raised = error is not None
         if error is not None:
             raise error
+        return loads
 
     def _meet(self, work: Work, seeds: Seeds | None, scale: torch.Tensor | None) -> Outcome:
         work.exchange()

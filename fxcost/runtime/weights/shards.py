@@ -208,7 +208,7 @@ class Shards:
                 self._agree(self._units, overlaps)
                 with self._units.step(microbatches, trains, is_wide):
                     yield {at: units.action for at, units in self._units.of_stage.items()}
-                for number in self._idle_experts(self._units) if trained else ():
+                for number in self._idle_experts(self._units):  # also a device that trains nothing tells the others
                     if number in trains and trains[number].grad is None:
                         del trains[number]
             else:

@@ -50,6 +50,7 @@ class Group(NamedTuple):
     layer: str
     size: int
     assumed: int  # rows that arrive
+    trains: bool  # whether the results of any device's experts need a gradient
 
 
 class ExpertLoop(Whole):
@@ -84,13 +85,16 @@ class ExpertLoop(Whole):
         return results.new_empty(results.shape).index_copy_(0, order, results).unflatten(0, choices.shape)
 
     def _shared_out(self, rows: list[Tensor], weights: Sequence[Any], ends: Tensor, group: Group) -> Tensor:
-        table, _, _, order = Route.apply(ends, *group)
+        table, _, _, order = Route.apply(ends, group.layer, group.size, group.assumed)
         share, count = self.experts // group.size, len(rows[0])
         counts = evenly(len(order), share)
         if has_data(table):
             counts = list(map(sum, zip(*counts_of(table), strict=True)))[position(EXPERT) * share :][:share]
         rows = [Dispatch.apply(each, table, order) for each in rows]
-        return Combine.apply(self._each(rows, weights, counts), table, order, count)
+        results = self._each(rows, weights, counts)
+        if group.trains and torch.is_grad_enabled() and not results.requires_grad:
+            results.requires_grad_()  # those that ran here are frozen, and the other devices wait for this in backward
+        return Combine.apply(results, table, order, count)
 
     def _each(self, rows: Sequence[Tensor], weights: Sequence[Any], counts: Sequence[int]) -> Tensor:
         pieces = zip(*(each.split(list(counts)) for each in rows), strict=True)

@@ -165,7 +165,7 @@ class _Builder:
             self._weight(draft, step, each) if isinstance(each, Value) else each[position(EXPERT) * share :][:share]
             for each in weights
         ]
-        group = Group(layer.name, self._size, math.ceil(layer.rows * self._imbalance))
+        group = Group(layer.name, self._size, math.ceil(layer.rows * self._imbalance), step.outputs[0].requires_grad)
         given = self._local.get(choices, choices), [self._local.get(each, each) for each in inputs], own
         self._local[step.outputs[0]] = draft.call(expert_loop(loop.program, loop.experts, loop.skips, group), *given)
         self._steps += draft.steps
