@@ -48,14 +48,12 @@ class Events:
         self.code = np.fromiter(itertools.chain.from_iterable(orders), np.int32)
         self.rank = np.repeat(np.arange(ranks, dtype=np.int32), np.diff(self.offsets))
         self.stage, self.kind = self.stages_of[self.rank, self.code // 4].astype(np.int32), self.code % 4
-        self.microbatch = self._number()
-        self.source = self._sources()  # the action whose result this one needs from another stage, or -1
-        self.tick = self._lock_step()
 
     def of(self, rank: int) -> slice:
         return slice(self.offsets[rank], self.offsets[rank + 1])
 
-    def _number(self) -> np.ndarray:
+    @functools.cached_property
+    def microbatch(self) -> np.ndarray:
         numbers = np.empty(len(self.code), np.int32)
         turns = np.flatnonzero(self.kind != W)
         turns = turns[np.argsort(2 * self.stage[turns] + (self.kind[turns] != F), kind="stable")]
@@ -68,15 +66,18 @@ class Events:
                 numbers[self.of(rank)] = order.numbers
         return numbers
 
-    def _sources(self) -> np.ndarray:
+    @functools.cached_property
+    def source(self) -> np.ndarray:
+        """The action whose result each one needs from another stage, or -1."""
         backward = (self.kind != F).astype(np.int64)
         sends = np.flatnonzero(self.kind != W)
         table = np.full((2, self.stages + 2, self.microbatches), -1, np.int32)
         table[backward[sends], self.stage[sends] + 1, self.microbatch[sends]] = sends
         return np.where(self.kind == W, -1, table[backward, self.stage + 2 * backward, self.microbatch])
 
-    def _lock_step(self) -> np.ndarray:
-        """When each action would end if F, I and W took one tick each."""
+    @functools.cached_property
+    def tick(self) -> np.ndarray:
+        """When each action would end if F, I and W took one tick each. An order that would deadlock is refused."""
         source, length = self.source.tolist(), (1 + (self.kind == B)).tolist()
         ends = [-1] * len(source) + [0]
         cursor, stop, clock = self.offsets[:-1].tolist(), self.offsets[1:].tolist(), [0] * self.ranks

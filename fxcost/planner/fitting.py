@@ -23,7 +23,6 @@ SMALL = 200
 TINY = 12  # ops on a rank, up to which every set of regions is tried
 MOST_TRIED = 64  # of those sets, the quickest first, where the search has many ranks to settle
 FEW_WAITING = 2  # micro-batches in flight, beyond which stages count as equal, and so are simulated once
-HOST_SHARE = 0.75  # of a host, up to which activations fill it. CUDA rounds each pinned tensor up to a power of two
 NEAR = 1.05  # times its limit, within which such a rank is worth those tries
 
 Choice = tuple[Option, ...]  # one for each of a rank's stages
@@ -224,7 +223,7 @@ class _Rank:
         """As `_choices`, with as much offloading beside `bases` as the host has room for."""
         pricing, stages = self.pricing, zip(self.stages, self.ranges, bases, strict=True)
         assert pricing.cluster.hosts is not None
-        room = max(HOST_SHARE * pricing.cluster.hosts.share(self.rank), self._host_peak([0] * len(bases)))
+        room = max(pricing.cluster.hosts.rooms[self.rank], self._host_peak([0] * len(bases)))
 
         def fits(option: Option) -> bool:
             return self._host_peak([sum(option.sent)] * len(bases)) <= room

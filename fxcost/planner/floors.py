@@ -83,8 +83,9 @@ def _least_replay(
     room = limit - cluster.resident - (replicas.state(first) + replicas.gathered(first)) / ranks
     grads = replicas.grads(first, count) / ranks
     levels = [model.plain] if recompute == "none" else model.levels
-    if cluster.host_link:
-        levels = Offloading.of(model, cluster.host_link).levels("none" if recompute == "none" else "auto")
+    if cluster.host_link and cluster.hosts:
+        most = float(cluster.hosts.rooms.sum() - replicas.lasting_on_host(first)) / scale
+        levels = Offloading.of(model, cluster.host_link).levels("none" if recompute == "none" else "auto", most)
     stages = ranks * variant.stages_per_rank
     held = np.minimum.accumulate([level.kept[-1] for level in levels]) * scale / stages
     shares = [level.time[0, -1] / (model.chain.totals.forward[0] or 1.0) for level in levels]

@@ -7,6 +7,8 @@ import numpy as np
 
 from fxcost.records.mesh import Mesh
 
+HOST_SHARE = 0.75  # of a host, up to which activations fill it. CUDA rounds each pinned tensor up to a power of two
+
 
 class Hosts(NamedTuple):
     """Machines that hold the same ranks are listed once."""
@@ -30,6 +32,8 @@ class Hosts(NamedTuple):
         at = int((needed - self.memory).argmax())
         return int(needed[at]), int(self.memory[at])
 
-    def share(self, rank: int) -> float:
-        """The bytes for one process of this rank, if a machine's processes take equal shares."""
-        return float((self.memory / self.processes.sum(axis=1))[self.processes[:, rank] > 0].min())
+    @property
+    def rooms(self) -> np.ndarray:
+        """[rank]: the bytes up to which activations may fill a process's share of its machine."""
+        shares = self.memory / self.processes.sum(axis=1)
+        return HOST_SHARE * np.where(self.processes > 0, shares[:, None], np.inf).min(axis=0)

@@ -42,11 +42,18 @@ FIRST_WEIGHT = StageMemory._fields.index("first_weight")  # recomputation lowers
 
 def fullest_moments(events: Events) -> np.ndarray:
     """[rank, moment, SIZES × local stage + size]: how many of each size are alive. Lesser moments are left out."""
-    rows = [_undominated(_moments(events, rank)) for rank in range(events.ranks)]
+    rows = [_moments(events, rank) for rank in range(events.ranks)]
     moments = np.zeros((events.ranks, max(map(len, rows)), rows[0].shape[1]), np.int32)
     for rank, own in enumerate(rows):
         moments[rank, : len(own)] = own
     return moments
+
+
+def most_in_flight(events: Events) -> np.ndarray:
+    """[stage]: the most micro-batches that await their backward."""
+    order = np.argsort(events.stage, kind="stable")
+    waiting = np.array([1, -1, -1, 0])[events.kind[order]].cumsum()  # each stage ends with none
+    return np.maximum.reduceat(waiting, np.searchsorted(events.stage[order], np.arange(events.stages))).astype(float)
 
 
 def in_flight_at(moments: np.ndarray) -> np.ndarray:
@@ -57,16 +64,28 @@ def in_flight_at(moments: np.ndarray) -> np.ndarray:
 
 def peaks(moments: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """[rank, case] from `fullest_moments` and sizes [rank, local stage, size, case]."""
-    flat = sizes.reshape(len(sizes), -1, sizes.shape[-1])
-    return np.array([(counts.astype(float) @ own).max(axis=0) for counts, own in zip(moments, flat, strict=True)])
+    return (moments @ sizes.reshape(len(sizes), -1, sizes.shape[-1])).max(axis=1)
 
 
 def _moments(events: Events, rank: int) -> np.ndarray:
+    alive, peak = _alive(events, rank)
+    fullest = _corners(alive.reshape(len(alive), -1), peak)
+    rows = np.zeros((len(fullest), alive.shape[1], SIZES), np.int32)
+    rows[..., :FORWARD] = alive[fullest]
+    rows = rows.reshape(len(fullest), -1)
+    rows[np.arange(len(fullest)), peak[fullest]] = 1
+    for _ in range(6):  # drop those that hold no more of anything than a neighbour
+        rows = rows[np.append((rows[:-1] > rows[1:]).any(axis=1), True)][::-1]
+    return rows
+
+
+def _alive(events: Events, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    """[action, local stage, size]: what lies beside each action. And [action]: the column that has its own peak."""
     own = events.of(rank)
-    local, kind = events.code[own] // 4, events.kind[own]
+    local, kind = np.divmod(events.code[own], 4)
     stages, at = events.stages_of[rank], np.arange(len(local))
     # `change[k]` applies as action k starts, so `change[k + 1]` is also what action k leaves behind.
-    change = np.zeros((len(at) + 1, len(stages), SIZES), np.int32)
+    change = np.zeros((len(at) + 1, len(stages), FORWARD), np.int32)
     forward, sends = kind == F, (kind == B) | (kind == I)
     for when, chosen, size, sign in (
         (1, forward, HELD, 1),
@@ -77,26 +96,29 @@ def _moments(events: Events, rank: int) -> np.ndarray:
         change[at[chosen] + when, local[chosen], size] += sign
     takers, posted = events.receives(rank)
     buffers = events.code[takers] // 4, np.where(events.kind[takers] == F, RECEIVED, OUTPUT_GRADS)
-    np.add.at(change, (posted, *buffers), 1)
-    np.add.at(change, (takers - own.start, *buffers), -1)
+    np.add.at(change, (posted, *buffers), np.int32(1))
+    change[takers - own.start, *buffers] -= 1
 
-    first = np.zeros(len(at), bool)
+    first, sums = np.zeros(len(at), bool), (kind == B) | (kind == W)
     for index, stage in enumerate(stages):
-        early = at[(local == index) & sends][0]
-        late = at[(local == index) & ((kind == B) | (kind == W))][0]
+        is_its = local == index
+        early, late = (is_its & sends).argmax(), (is_its & sums).argmax()
         change[early + 1, index, EARLY] = change[late + 1, index, LATE] = 1
         first[[early, late]] = True
         if stage and events.placement[stage - 1] != rank:
             change[early + 1, index, INPUT_GRADS] = 1  # each is kept until the next is sent
-    moments = change.cumsum(axis=0, dtype=np.int32)[:-1]
-    moments[at, local, FORWARD + 2 * kind - (first & ~forward)] = 1
-    return moments.reshape(len(at), -1)
+    return change[:-1].cumsum(axis=0, dtype=np.int32), SIZES * local + FORWARD + 2 * kind - first
 
 
-def _undominated(rows: np.ndarray) -> np.ndarray:
-    """Without those that hold no more of anything than the one before or after, among actions of their kind."""
-    action = (rows.reshape(len(rows), -1, SIZES) * (np.arange(SIZES) >= FORWARD)).reshape(len(rows), -1).argmax(axis=1)
-    rows = rows[np.argsort(action, kind="stable")]
-    for _ in range(6):
-        rows = rows[np.append((rows[:-1] > rows[1:]).any(axis=1), True)][::-1]
-    return np.unique(np.ascontiguousarray(rows).view(f"V{rows[0].nbytes}")).view(rows.dtype).reshape(-1, rows.shape[1])
+def _corners(alive: np.ndarray, peak: np.ndarray) -> np.ndarray:
+    """The actions at which a weighted sum of `alive` may be largest, among those that have the same `peak`.
+
+    A schedule fills, turns and drains at an even pace. So most moments repeat another, or lie halfway between two.
+    """
+    order = np.argsort(peak, kind="stable")
+    steps = np.diff(alive[order], axis=0)
+    same_peak = np.diff(peak[order]) == 0
+    is_between = same_peak[:-1] & same_peak[1:] & (steps[:-1] == steps[1:]).all(axis=1)
+    order = np.delete(order, np.flatnonzero(is_between) + 1)
+    rows = np.column_stack([peak[order].astype(np.int32), alive[order]])
+    return order[np.sort(np.unique(rows.view(f"V{rows[0].nbytes}"), return_index=True)[1])]

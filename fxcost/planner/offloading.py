@@ -5,6 +5,7 @@ runs forward, and comes back while that one runs backward. So a copy is free as 
 segment, and a rank waits for the rest. Each tensor that recomputation leaves is either kept or sent, the largest first.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -18,6 +19,7 @@ SEGMENTS = 8  # of a model without repeated blocks
 MOST_BASES = 12  # ways to recompute, on which a stage's ways to offload are built
 STEPS = 6  # between sending what the first segment saves, and what all do
 NEGLIGIBLE = 0.02  # of its segment's largest tensor, below which one is not worth a copy of its own
+_ROUNDING = 1.1  # the ratio between neighbouring sizes of a host's room
 
 
 class HostLink(NamedTuple):
@@ -34,7 +36,7 @@ class Offloading:
         self._link = link
         self._edges = _segment_edges(self._chain)
         self._options: dict[tuple[int, int, int, Option], list[Option]] = {}
-        self._levels: dict[str, list[RecomputeLevel]] = {}
+        self._levels: dict[tuple[str, float], list[RecomputeLevel]] = {}
 
     @classmethod
     def of(cls, recomputation: Recomputation, link: HostLink) -> "Offloading":
@@ -43,13 +45,18 @@ class Offloading:
             recomputation.offloadings[link] = cls(recomputation, link)
         return recomputation.offloadings[link]
 
-    def levels(self, recompute: str) -> list[RecomputeLevel]:
-        """Each level of recomputation with the copies that hide, and then the last with all."""
-        if recompute not in self._levels:
+    def levels(self, recompute: str, most: float) -> list[RecomputeLevel]:
+        """Each level of recomputation with the copies that hide, and then the last with all.
+
+        The hosts have room for `most` bytes of each micro-batch. That is rounded up, so that layouts share levels.
+        """
+        saved = max(float(self._chain.kept[-1]), 1.0)
+        most = saved * min(_ROUNDING ** math.ceil(math.log(max(most, 1.0) / saved, _ROUNDING)), 1.0)
+        if (recompute, most) not in self._levels:
             bases = self._recomputation.levels_for(recompute)
-            hidden = [self._level(base, everything=False) for base in bases]
-            self._levels[recompute] = [bases[0], *hidden, self._level(bases[-1], everything=True)]
-        return self._levels[recompute]
+            hidden = [self._level(base, most, everything=False) for base in bases]
+            self._levels[recompute, most] = [bases[0], *hidden, self._level(bases[-1], most, everything=True)]
+        return self._levels[recompute, most]
 
     def options(self, start: int, stop: int, kind: int, bases: Sequence[Option]) -> list[Option]:
         """`bases`, which are ways to recompute in the stage of ops [start, stop), and ways to offload beside them."""
@@ -129,10 +136,11 @@ class Offloading:
         np.maximum.at(holders, born[own], holder[own])
         return np.bincount(born[own], size[own], len(self._chain)), holders
 
-    def _level(self, base: RecomputeLevel, everything: bool) -> RecomputeLevel:
+    def _level(self, base: RecomputeLevel, most: float, everything: bool) -> RecomputeLevel:
         edges, rooms = self._edges, self._rooms(self._edges, 0)
         kept, lengths = np.maximum(np.diff(base.kept[edges]), 0), np.diff(edges)
         sent = np.where(rooms[0] > 0, kept, 0) if everything else np.minimum(kept, rooms[0])
+        sent *= min(most / max(sent.sum(), 1), 1)
         left = np.diff(base.kept) * np.repeat(1 - sent / np.maximum(kept, 1), lengths)
         waiting = running_sum(np.repeat(self._waiting(sent, rooms) / lengths, lengths))
         return RecomputeLevel(running_sum(left), RangeMax(base.peak.values - _gone(edges, sent)), base.time + waiting)

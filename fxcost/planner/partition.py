@@ -57,11 +57,13 @@ def equal_parameters(chain: Chain, stages: int) -> np.ndarray | None:
     positions = edges(chain, np.intersect1d(chain.layers, chain.valid))[:, 0]
     if len(positions) <= stages or not chain.totals.params[0]:
         return None
-    before, shared = chain.prefix.params[0, positions], chain.shared_costs.params[0]
-    windows = _windows(_quantiles(np.diff(before), np.ones(stages)), len(positions), 256)
+    before, tied = chain.prefix.params[0, positions], chain.shared_costs.params[0] > 0
+    uses, shared = chain.uses[positions][:, tied], chain.shared_costs.params[0, tied]
+    width = min(max(4 * len(positions) // stages, 32), 256)  # a cut moves by two stages at the most
+    windows = _windows(_quantiles(np.diff(before), np.ones(stages)), len(positions), width)
     tables = []
     for start, stop in itertools.pairwise(windows):
-        used = chain.uses[positions[stop]] > chain.uses[positions[start], None]
+        used = uses[stop] > uses[start, None]
         tables.append(np.where(stop > start[:, None], before[stop] - before[start, None] + used @ shared, np.inf))
     return positions[_lightest_path(windows, tables)][:, None]
 

@@ -81,7 +81,7 @@ def pattern_of(schedule: object) -> Pattern:
 
 def repeating(schedule: Schedule) -> Pattern:
     """It runs this schedule again and again for more micro-batches. One that would deadlock is refused."""
-    Events(schedule, schedule.splits_backward)
+    _ = Events(schedule, schedule.splits_backward).tick
     return Pattern(
         name=schedule.name,
         lay_out=functools.partial(_in_rounds, schedule),

@@ -14,7 +14,7 @@ from fxcost.planner.chain import Chain
 from fxcost.planner.costs import Costs
 from fxcost.planner.events import Events
 from fxcost.planner.hosts import Hosts
-from fxcost.planner.occupancy import StageMemory, fullest_moments, in_flight_at, peaks
+from fxcost.planner.occupancy import StageMemory, fullest_moments, most_in_flight, peaks
 from fxcost.planner.offloading import HostLink, Offloading
 from fxcost.planner.recomputation import Recomputation, RecomputeLevel
 from fxcost.planner.replicas import Replicas
@@ -101,15 +101,16 @@ class Pricing:
     @cached_property
     def in_flight(self) -> np.ndarray:
         """[stage]: the most micro-batches that it holds."""
-        counts = np.empty(self.events.stages)
-        counts[self.events.stages_of] = [in_flight_at(own).max(axis=0) for own in self.moments]
-        return counts
+        return most_in_flight(self.events)
 
-    @property
+    @cached_property
     def levels(self) -> list[RecomputeLevel]:
-        if self.offloading:
-            return self.offloading.levels(self.recompute)
-        return self.recomputation.levels_for(self.recompute)
+        if not (self.offloading and self.cluster.hosts):
+            return self.recomputation.levels_for(self.recompute)
+        events = self.events
+        rooms = self.cluster.hosts.rooms - self.replicas.lasting_on_host(self.chain.totals[0]) / events.ranks
+        waiting = self.in_flight[events.stages_of].mean(axis=1)
+        return self.offloading.levels(self.recompute, float((rooms / waiting).sum()))
 
     def transfer(self, cut: int | np.ndarray, position: np.ndarray) -> np.ndarray:
         size = self.chain.crossing[position]

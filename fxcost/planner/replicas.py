@@ -145,7 +145,11 @@ class Replicas(NamedTuple):
 
     def host_state(self, costs: Costs) -> np.ndarray:
         """The bytes that a process has on its host when backward is done."""
-        return self.sharding.on_host * (self._state(costs) - costs.buffers + costs.grads * self.spread(costs))
+        return self.lasting_on_host(costs) + self.sharding.on_host * costs.grads * self.spread(costs)
+
+    def lasting_on_host(self, costs: Costs) -> np.ndarray:
+        """Those of them that stay from step to step."""
+        return self.sharding.on_host * (self._state(costs) - costs.buffers)
 
     def _state(self, costs: Costs) -> np.ndarray:
         """Sharded master weights keep no 16-bit copy."""

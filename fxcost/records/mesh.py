@@ -25,6 +25,7 @@ AXES = {
     EXPERT: Divides.EXPERTS,
     TENSOR: Divides.OPS,
 }
+_PLACES = {axis: at for at, axis in enumerate(AXES)}
 BATCH_AXES = tuple(axis for axis, role in AXES.items() if role is Divides.BATCH)
 GRAPH_AXES = tuple(axis for axis, role in AXES.items() if role is Divides.OPS)
 
@@ -46,7 +47,7 @@ class Mesh:
         vars(self).update(shape=tuple(sizes.get(axis, 1) for axis in AXES), per_machine=per_machine)
 
     def size(self, *axes: str) -> int:
-        return math.prod(size for axis, size in zip(AXES, self.shape, strict=True) if axis in axes)
+        return math.prod([self.shape[_PLACES[axis]] for axis in axes])
 
     def long(self, *axes: str) -> dict[str, int]:
         """The sizes of those of `axes` that have more than one process."""
@@ -98,4 +99,4 @@ class Mesh:
         return [tuple(map(machine.count, range(self.ranks))) for machine in machines]
 
     def _stride(self, axis: str) -> int:
-        return math.prod(self.shape[list(AXES).index(axis) + 1 :])
+        return math.prod(self.shape[_PLACES[axis] + 1 :])

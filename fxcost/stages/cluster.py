@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,11 +22,16 @@ from fxcost.records.mesh import AXES, REPLICATE, SHARD, Mesh
 
 COMMUNICATOR = 600_000_000  # bytes. NCCL's have measured 0.5 to 0.7 GB (NVIDIA/nccl, issue 964)
 _COPY_EFFICIENCY = 0.7  # of the memory's bandwidth, in the strided copies into and out of a collective's buffer
+_Figure = TypeVar("_Figure")
 
 
 def with_communicators(device: Device, layout: Layout) -> Device:
     """Its overhead covers the group of all processes. Each smaller group that a rank talks in takes more."""
-    groups = len(layout.mesh.long(*AXES)) + (layout.expert_parallel > 1)
+    return _in_groups(device, len(layout.mesh.long(*AXES)) + (layout.expert_parallel > 1))
+
+
+@functools.lru_cache(maxsize=64)
+def _in_groups(device: Device, groups: int) -> Device:
     if device.kind != "cuda" or groups < 2:
         return device
     overhead = min(device.overhead + groups * COMMUNICATOR, (device.overhead + device.memory) // 2)
@@ -42,9 +48,13 @@ def cluster_of(
 
     Kinds of device are numbered as they first appear.
     """
-    kinds = list(dict.fromkeys(devices))
+    kinds, numbers = _kinds(devices)
     layout = layout or Layout(Mesh(devices[0].per_machine, pipeline=len(devices)))
     mesh, shards = layout.dense_mesh, layout.shards
+
+    def by_rank(figure: Callable[[Device], _Figure]) -> list[_Figure]:
+        figures = list(map(figure, kinds))
+        return [figures[number] for number in numbers]
 
     @functools.cache
     def link(source: int, destination: int) -> tuple[float, float]:
@@ -61,14 +71,13 @@ def cluster_of(
         distinct, counts = np.array(sizes, float).T
 
         @functools.cache
-        def seconds(device: Device, first: int) -> float:
-            return collective_time(collective, distinct, device, view.group(first, axis)) @ counts
+        def seconds(kind: int, first: int) -> float:
+            return collective_time(collective, distinct, kinds[kind], view.group(first, axis)) @ counts
 
         # Ranks that start at the same place in a machine have the same links.
-        alike = math.lcm(view.first_of(1), view.per_machine)
-        return np.array([seconds(each, view.first_of(at) % alike) for at, each in enumerate(devices)]) / (
-            distinct @ counts
-        )
+        stride = view.first_of(1)
+        alike = math.lcm(stride, view.per_machine)
+        return np.array([seconds(kind, at * stride % alike) for at, kind in enumerate(numbers)]) / (distinct @ counts)
 
     def rates(view: Mesh, weights: Iterable[float], grads: Iterable[float], summed: Iterable[float]) -> Rates:
         def calls(sizes: Iterable[float]) -> tuple[tuple[float, int], ...]:
@@ -78,10 +87,10 @@ def cluster_of(
             gather=rate("all-gather", view, SHARD, calls(weights)),
             scatter=rate("reduce-scatter", view, SHARD, calls(grads)),
             summing=rate("all-reduce", view, REPLICATE, calls(summed)) / view.size(SHARD),
-            copying=np.array([1 / (_COPY_EFFICIENCY * device.bandwidth) for device in devices]),
-            contention=np.array([min(factors_of(device)["contention"], 1.0) for device in devices]),
-            host_link=np.array([1 / device.host_link_bandwidth for device in devices]),
-            host=np.array([min(mesh.per_machine, mesh.world_size) / each.host_optimizer_bandwidth for each in devices]),
+            copying=np.array(by_rank(lambda device: 1 / (_COPY_EFFICIENCY * device.bandwidth))),
+            contention=np.array(by_rank(lambda device: min(factors_of(device)["contention"], 1.0))),
+            host_link=np.array(by_rank(lambda device: 1 / device.host_link_bandwidth)),
+            host=min(mesh.per_machine, mesh.world_size) / np.array(by_rank(lambda each: each.host_optimizer_bandwidth)),
         )
 
     @functools.cache
@@ -115,9 +124,9 @@ def cluster_of(
 
     return Cluster(
         layout=layout,
-        kinds=tuple(map(kinds.index, devices)),
-        limits=tuple(memory_limit or with_communicators(device, layout).memory_budget for device in devices),
-        action_times=tuple(factors_of(device)["action"] for device in devices),
+        kinds=tuple(numbers),
+        limits=tuple(by_rank(lambda device: memory_limit or with_communicators(device, layout).memory_budget)),
+        action_times=tuple(by_rank(lambda device: factors_of(device)["action"])),
         link=link,
         replicas=replicas,
         tie=tie,
@@ -126,6 +135,14 @@ def cluster_of(
         hosts=Hosts.of(mesh, [device.host_memory for device in devices]) if layout.offload else None,
         host_link=max(map(_host_link, kinds)) if layout.offloads_activations else None,
     )
+
+
+def _kinds(devices: Sequence[Device]) -> tuple[list[Device], list[int]]:
+    """The distinct ones, and each rank's place among them. Comparing devices is slow, and most are one object."""
+    distinct = {id(device): device for device in devices}
+    kinds = list(dict.fromkeys(distinct.values()))
+    numbers = {key: kinds.index(device) for key, device in distinct.items()}
+    return kinds, [numbers[id(device)] for device in devices]
 
 
 def _host_link(device: Device) -> HostLink:
