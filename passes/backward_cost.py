@@ -1,11 +1,12 @@
 """`BackwardCost`: the MACs and FLOPs of what autograd would run."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from fxcost.costs.counts.backward import BackwardStep, backward_pass, seeds_of
+from fxcost.costs.counts.backward import Action, BackwardStep, backward_pass, seeds_of
 from fxcost.costs.counts.counting import Calls, Counter, restated, unknown_ops, warn_of_unknown
 from fxcost.ir import annotations
 from fxcost.ir.edits import with_edits
@@ -15,12 +16,13 @@ from fxcost.records.report import Cost
 
 
 class BackwardCounts(NamedTuple):
-    """Each tuple has an entry for each step of the tape."""
+    """The calls and the costs have an entry for each step of the tape."""
 
     calls: tuple[Calls, ...]
     costs: tuple[Cost, ...]
     recompute_calls: tuple[Calls, ...]
     recompute_costs: tuple[Cost, ...]
+    actions: Sequence[Action] = ()  # of the backward pass that was counted
 
 
 class BackwardCost(PassBase):
@@ -63,7 +65,8 @@ def backward_counts(graph_module: fx.GraphModule, tape: Tape) -> BackwardCounts:
 def count_backward(tape: Tape, counter: Counter) -> BackwardCounts:
     calls: list[Calls] = [()] * len(tape.steps)
     again: list[Calls] = [()] * len(tape.steps)
-    for action in backward_pass(tape.steps, seeds_of(tape)):
+    actions = backward_pass(tape.steps, seeds_of(tape))
+    for action in actions:
         if isinstance(action, BackwardStep):
             calls[action.step.index] = counter.backward(action)
         else:
@@ -73,4 +76,4 @@ def count_backward(tape: Tape, counter: Counter) -> BackwardCounts:
     def costs(lists: list[Calls]) -> tuple[Cost, ...]:
         return tuple(counter.cost(tape, step, each) for step, each in zip(tape.steps, lists, strict=True))
 
-    return BackwardCounts(tuple(calls), costs(calls), tuple(again), costs(again))
+    return BackwardCounts(tuple(calls), costs(calls), tuple(again), costs(again), actions)

@@ -2,12 +2,13 @@
 
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from fxcost.costs.counts.backward import seeds_of
+from fxcost.costs.counts.backward import Action, seeds_of
 from fxcost.costs.memory.lifetimes import Lifetimes
 from fxcost.costs.memory.liveness import Liveness
 from fxcost.costs.memory.optimizers import Optimizer, as_optimizer
@@ -16,7 +17,7 @@ from fxcost.hardware.catalogue import DeviceSpec, resolve_device
 from fxcost.hardware.device import Device
 from fxcost.ir import annotations
 from fxcost.ir.tape import Tape
-from fxcost.passes.shape_prop import tape_for
+from fxcost.passes.shape_prop import shapes, tape_for
 from fxcost.records.report import Memory, NodeMemory
 
 
@@ -42,7 +43,8 @@ class EstimateMemory(PassBase):
 
     def call(self, graph_module: fx.GraphModule) -> PassResult:
         tape = tape_for(graph_module, self._device)
-        liveness = simulate_memory(tape, self._optimizer)
+        counted = annotations.peek(graph_module, "BackwardCost") if tape is shapes(graph_module) else None
+        liveness = simulate_memory(tape, self._optimizer, counted and counted.actions)
         memory = dataclasses.replace(liveness.memory(), overhead=self._device.overhead)
         estimate = MemoryEstimate(tape, self._device, self._optimizer, liveness, memory)
         annotations.put(graph_module, "EstimateMemory", estimate)
@@ -64,7 +66,7 @@ def memory_estimate(graph_module: fx.GraphModule) -> MemoryEstimate:
     return annotations.peek(graph_module, "EstimateMemory")
 
 
-def simulate_memory(tape: Tape, optimizer: Optimizer | None) -> Liveness:
+def simulate_memory(tape: Tape, optimizer: Optimizer | None, actions: Sequence[Action] | None = None) -> Liveness:
     return Liveness(
         tape,
         tape.steps,
@@ -74,4 +76,5 @@ def simulate_memory(tape: Tape, optimizer: Optimizer | None) -> Liveness:
         state=tape.state.values(),
         optimizer=optimizer,
         eager=tape.eager,
+        actions=actions,
     ).run()

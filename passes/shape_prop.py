@@ -1,20 +1,24 @@
 """`ShapeProp`: the layout of every tensor in a graph, without running a kernel."""
 
+import functools
 from collections.abc import Mapping
 
 import torch
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from fxcost.capture.graph_tapes import is_current, tape_of
+from fxcost.capture.graph_tapes import graph_of, is_current, tape_of
 from fxcost.hardware.catalogue import DeviceSpec, resolve_device
 from fxcost.hardware.device import Device
 from fxcost.ir import annotations
 from fxcost.ir.call_types import Tree
 from fxcost.ir.provenance import follow_replacements
 from fxcost.ir.signatures import Backend
+from fxcost.ir.specs import TensorSpec
 from fxcost.ir.tape import Storage, Tape, Value
 from fxcost.torch_compat import internals
+
+_META = torch.device("meta")
 
 
 class ShapeProp(PassBase):
@@ -43,14 +47,26 @@ class ShapeProp(PassBase):
 def label_shapes(graph_module: fx.GraphModule, tape: Tape) -> None:
     annotations.start(graph_module, {"example": tape, "trace": tape, "ShapeProp": tape})
     follow_replacements(graph_module)
-    storages: dict[Storage, torch.UntypedStorage] = {}
+    _write_shapes(graph_module, tape)
+
+
+def graph_with_shapes(tape: Tape) -> fx.GraphModule:
+    """The tape's own graph, as this pass would leave it."""
+    graph_module = graph_of(tape)
+    annotations.put(graph_module, "ShapeProp", tape)
+    _write_shapes(graph_module, tape)
+    return graph_module
+
+
+def _write_shapes(graph_module: fx.GraphModule, tape: Tape) -> None:
+    storages: dict[Storage, torch.Tensor] = {}
     with internals.clean_slate():
         for node in graph_module.graph.nodes:
             result, old = tape.results.get(node.name), node.meta.get("val")
             if result is None or node.op == "output":
                 continue
             new = _meta(result, storages) if isinstance(result, Value) else tuple(_meta(v, storages) for v in result)
-            if not _is_foreign_twin(old, new):
+            if old is None or not _is_foreign_twin(old, new):
                 node.meta["val"] = new
 
 
@@ -81,12 +97,23 @@ def tape_for(graph_module: fx.GraphModule, device: Device) -> Tape:
     return annotations.peek(graph_module, str(backend))
 
 
-def _meta(value: Value, storages: dict[Storage, torch.UntypedStorage]) -> torch.Tensor:
-    if value.storage not in storages:
-        storages[value.storage] = torch.UntypedStorage(value.storage.nbytes, device="meta")
-    shape, stride, dtype = value.spec
-    tensor = internals.meta_view(storages[value.storage], value.offset, shape, stride, dtype)
+def _meta(value: Value, storages: dict[Storage, torch.Tensor]) -> torch.Tensor:
+    """`storages` has a tensor on each storage so far."""
+    storage, spec = value.storage, value.spec
+    if storage in storages:
+        tensor = internals.meta_view(storages[storage].untyped_storage(), value.offset, *spec)
+    elif not value.offset and _fills(spec, storage.nbytes):
+        tensor = storages[storage] = spec.empty(_META)
+    else:
+        tensor = storages[storage] = internals.meta_view(
+            torch.UntypedStorage(storage.nbytes, device=_META), value.offset, *spec
+        )
     return tensor.requires_grad_() if value.requires_grad else tensor
+
+
+@functools.lru_cache(maxsize=1024)
+def _fills(spec: TensorSpec, nbytes: int) -> bool:
+    return spec.dtype.is_floating_point and spec.span == nbytes
 
 
 def _is_foreign_twin(old: object, new: object) -> bool:

@@ -2,23 +2,28 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import fx
 
 from fxcost.api.tokens import tokens_of
-from fxcost.costs.counts.counting import Calls, unknown_ops
+from fxcost.costs.counts.counting import Calls, distinct, unknown_ops
 from fxcost.costs.counts.rules.collectives import COLLECTIVE_OF
+from fxcost.costs.memory.liveness import Liveness
 from fxcost.costs.memory.optimizers import as_stepped, optimizer_cost
 from fxcost.costs.time.error import time_error, traits_of
 from fxcost.costs.time.op_time import optimizer_time
 from fxcost.errors import PassOrderError
 from fxcost.hardware.device import Device
 from fxcost.ir import annotations
-from fxcost.ir.tape import Step, Tape, Value
+from fxcost.ir.specs import TensorSpec
+from fxcost.ir.tape import Step, Storage, Tape, Value, lineage
 from fxcost.kernels.fused import chain_of
-from fxcost.passes.backward_cost import backward_counts
+from fxcost.passes.backward_cost import BackwardCounts, backward_counts
 from fxcost.passes.count_flops import ForwardCounts, forward_counts
 from fxcost.passes.estimate_memory import MemoryEstimate, memory_estimate
 from fxcost.passes.estimate_time import time_estimate
@@ -26,8 +31,22 @@ from fxcost.recipe.float8 import float8_layers, float8_notes
 from fxcost.recipe.rewrites import name_of
 from fxcost.records.layout import Layout
 from fxcost.records.mesh import Mesh
-from fxcost.records.report import Cost, DeviceSummary, Memory, ModuleRecord, OpRecord, PassChange, ReportRecord, total
+from fxcost.records.report import (
+    Cost,
+    DeviceSummary,
+    Memory,
+    ModuleRecord,
+    OpRecord,
+    PassChange,
+    ReportRecord,
+    Timing,
+    total,
+)
 from fxcost.torch_compat.internals import op_name
+
+_DIRECTIONS = ("forward", "backward", "recompute")
+_StateFigures = tuple[int, int, int, int, int]  # a count of parameters, and the first four fields of `Memory`
+_NO_STATE = 0, 0, 0, 0, 0
 
 
 def report_record(graph_module: fx.GraphModule) -> ReportRecord:
@@ -40,33 +59,7 @@ def report_record(graph_module: fx.GraphModule) -> ReportRecord:
             "Run EstimateMemory and EstimateTime for one device."
         )
     forward, backward = forward_counts(graph_module, tape), backward_counts(graph_module, tape)
-    ops = []
-    for step, timing, *costs in zip(
-        tape.steps, time.timings, forward.costs, backward.costs, backward.recompute_costs, strict=True
-    ):
-        seconds = (timing.forward, timing.backward, timing.recompute)
-        first, second, third = (Cost(cost.macs, cost.flops, each) for cost, each in zip(costs, seconds, strict=True))
-        ops.append(
-            OpRecord(
-                name=step.name,
-                op=step.op,
-                module=step.module,
-                source=str(step.source),
-                inputs=tuple(dict.fromkeys(value.producer.index for value in step.inputs if value.producer)),
-                shape=" ".join(str(value.spec) for value in step.outputs[: min(step.effect.returned, 3)]),
-                forward=first,
-                backward=second,
-                recompute=third,
-                memory=memory.liveness.by_step[step].record(),
-                bound=timing.bound,
-                measured=timing.measured > sum(seconds) / 2,
-                traffic=timing.traffic,
-                params=_names(value for value in step.inputs if value.storage.kind == "param"),
-                reads=_names(value for value in step.inputs if value.storage.kind != "param"),
-                fuses=_fused_ops(step),
-                collectives=_collectives(forward=forward.calls[step.index], backward=backward.calls[step.index]),
-            )
-        )
+    ops = _ops(tape, time.timings, forward, backward, memory.liveness)
     modules = _modules(tape, ops, memory)
     root, update = modules[0], memory.liveness.optimizer
     update_time = optimizer_time(update.traffic, update.kernels, time.device) if update.kernels else 0.0
@@ -102,6 +95,47 @@ def report_record(graph_module: fx.GraphModule) -> ReportRecord:
     )
 
 
+def _ops(
+    tape: Tape, timings: Sequence[Timing], forward: ForwardCounts, backward: BackwardCounts, liveness: Liveness
+) -> list[OpRecord]:
+    """Equal steps share the very same calls and figures, so what follows from those is worked out once."""
+    ops, known = [], dict[tuple[int, ...], dict[str, Any]]()
+    columns = timings, forward.calls, backward.calls, forward.costs, backward.costs, backward.recompute_costs
+    source = functools.cache(str)
+    for step, figures in zip(tape.steps, zip(*columns, strict=True), strict=True):
+        if (key := (id(step.effect), *map(id, figures))) not in known:
+            known[key] = _fields_of(step, *figures)
+        named = [value for value in step.inputs if value.name]
+        ops.append(
+            OpRecord(
+                name=step.name,
+                module=step.module,
+                source=source(step.source),
+                inputs=tuple({value.producer.index: None for value in step.inputs if value.producer}),
+                memory=liveness.by_step[step].record(),
+                params=_names(value for value in named if value.storage.kind == "param") if named else (),
+                reads=_names(value for value in named if value.storage.kind != "param") if named else (),
+                **known[key],
+            )
+        )
+    return ops
+
+
+def _fields_of(step: Step, timing: Timing, forward: Calls, backward: Calls, *costs: Cost) -> dict[str, Any]:
+    """Those of its record that do not depend on its place in the model."""
+    seconds = (timing.forward, timing.backward, timing.recompute)
+    timed = (Cost(cost.macs, cost.flops, each) for cost, each in zip(costs, seconds, strict=True))
+    return dict(zip(_DIRECTIONS, timed, strict=True)) | {
+        "op": step.op,
+        "shape": " ".join(str(value.spec) for value in step.outputs[: min(step.effect.returned, 3)]),
+        "bound": timing.bound,
+        "measured": timing.measured > sum(seconds) / 2,
+        "traffic": timing.traffic,
+        "fuses": _fused_ops(step),
+        "collectives": _collectives(forward=forward, backward=backward),
+    }
+
+
 def _pass_changes(graph_module: fx.GraphModule) -> tuple[PassChange, ...]:
     """Of the passes that were asked for. What makes a micro-batch exact also runs as a pass, and is none of them."""
     recipe = annotations.peek(graph_module, "recipe")
@@ -110,7 +144,7 @@ def _pass_changes(graph_module: fx.GraphModule) -> tuple[PassChange, ...]:
 
 
 def _names(values: Iterable[Value]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(value.name for value in values if value.name))
+    return tuple(dict.fromkeys(value.name for value in values))
 
 
 def _fused_ops(step: Step) -> tuple[str, ...]:
@@ -125,9 +159,10 @@ def _collectives(**directions: Calls) -> tuple[str, ...]:
 
 def device_summary(device: Device, forward: ForwardCounts) -> DeviceSummary:
     macs: collections.Counter[torch.dtype] = collections.Counter()
-    for call, work in (counted for calls in forward.calls for counted in calls):
-        if work and work.macs and call.inputs:
-            macs[call.inputs[0].dtype] += work.macs
+    for calls, count in distinct(forward.calls):
+        for call, work in calls:
+            if work and work.macs and call.inputs:
+                macs[call.inputs[0].dtype] += count * work.macs
     dtype = macs.most_common(1)[0][0] if macs else torch.float32
     return DeviceSummary(
         name=device.name,
@@ -138,49 +173,49 @@ def device_summary(device: Device, forward: ForwardCounts) -> DeviceSummary:
     )
 
 
-def _ancestors(path: str) -> Iterator[str]:
-    yield path
-    while path:
-        path = path.rpartition(".")[0]
-        yield path
-
-
 def _modules(tape: Tape, ops: Sequence[OpRecord], estimate: MemoryEstimate) -> list[ModuleRecord]:
-    steps: dict[str, list[Step]] = collections.defaultdict(list)
-    for step in tape.steps:
-        steps[step.module].append(step)
-    below: dict[str, list[Step]] = collections.defaultdict(list)
-    state: dict[str, dict[Value, None]] = collections.defaultdict(dict)
-    for path, info in tape.modules.items():
-        for ancestor in _ancestors(path):
-            below[ancestor] += steps.get(path, ())
-            state[ancestor].update(dict.fromkeys((*info.params, *info.buffers)))
-    liveness = estimate.liveness
-    trained = {value.storage for value in liveness.trained}
-    update = {
-        spec: sum(optimizer_cost(estimate.optimizer, [spec], tape.backend.kind).state)
-        for spec in {value.spec for value in liveness.trained}
-    }
-    records = []
-    for path in _parents_first(tape.modules):
-        own = [ops[step.index] for step in below[path]]
-        figures = [liveness.by_step[step] for step in below[path]]
-        held = list({value.storage: value for value in state[path]}.values())
-        params = [value for value in held if value.storage.kind == "param"]
-        learning = [value.spec for value in params if value.storage in trained]
-        memory = Memory(
-            params=sum(value.storage.nbytes for value in params),
-            buffers=sum(value.storage.nbytes for value in held if value.storage.kind != "param"),
-            grads=sum(as_stepped(estimate.optimizer, spec).nbytes for spec in learning),
-            optimizer=sum(update.get(spec, 0) for spec in learning),
-            saved=sum(each.saved for each in figures),
-            peak=max((max(each.forward_peak, each.backward_peak) for each in figures), default=0),
-        )
-        count = sum(value.elements for value in params)
-        costs = [total(getattr(op, name) for op in own) for name in ("forward", "backward", "recompute")]
-        records.append(ModuleRecord(path, tape.modules[path].type, count, costs[0], costs[1], costs[2], memory))
-    return records
+    """Each is made from its own steps and its children's records. A tensor that several of them hold counts once."""
+    liveness, paths = estimate.liveness, _parents_first(tape.modules)
+    figures = _state_figures(tape, estimate)
+    parts: dict[str, list[OpRecord | ModuleRecord]] = {path: [] for path in paths}
+    peaks = dict.fromkeys(paths, 0)
+    for op, own in zip(ops, map(liveness.by_step.__getitem__, tape.steps), strict=True):
+        if op.module in parts:
+            parts[op.module].append(op)
+            peaks[op.module] = max(peaks[op.module], own.forward_peak, own.backward_peak)
+    held: dict[str, dict[Storage, _StateFigures]] = {path: {} for path in paths}
+    records = {}
+    for path in reversed(paths):
+        info, own_parts = tape.modules[path], parts[path]
+        held[path].update((value.storage, figures(value)) for value in (*info.params, *info.buffers))
+        count, params, buffers, grads, optimizer = map(sum, zip(*held[path].values(), _NO_STATE, strict=True))
+        memory = Memory(params, buffers, grads, optimizer, sum([each.memory.saved for each in own_parts]), peaks[path])
+        forward, backward, recompute = (total(map(operator.attrgetter(name), own_parts)) for name in _DIRECTIONS)
+        records[path] = ModuleRecord(path, info.type, count, forward, backward, recompute, memory)
+        if path:
+            parent = path.rpartition(".")[0]
+            parts[parent].append(records[path])
+            peaks[parent] = max(peaks[parent], peaks[path])
+            held[parent] |= held[path]
+    return [records[path] for path in paths]
+
+
+def _state_figures(tape: Tape, estimate: MemoryEstimate) -> Callable[[Value], _StateFigures]:
+    trained = {value.storage for value in estimate.liveness.trained}
+
+    @functools.cache
+    def to_train(spec: TensorSpec) -> tuple[int, int]:
+        state = optimizer_cost(estimate.optimizer, [spec], tape.backend.kind).state
+        return as_stepped(estimate.optimizer, spec).nbytes, sum(state)
+
+    def figures(value: Value) -> _StateFigures:
+        storage = value.storage
+        if storage.kind != "param":
+            return 0, 0, storage.nbytes, 0, 0
+        return value.elements, storage.nbytes, 0, *(to_train(value.spec) if storage in trained else (0, 0))
+
+    return figures
 
 
 def _parents_first(paths: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(ancestor for path in paths for ancestor in reversed(list(_ancestors(path)))))
+    return list(dict.fromkeys(each for path in paths for each in ("", *lineage(path))))

@@ -42,6 +42,7 @@ class _Functions(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
+        self._ordinary: set[Func] = set()  # that have been found to need nothing but recording
 
     def __torch_function__(self, func: Func, types: object, args: Any = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
@@ -52,6 +53,8 @@ class _Functions(TorchFunctionMode):
             if self._recorder.has_dynamic_shapes and func in _SIZE_QUESTIONS and type(args[0]) is Handle:
                 self._recorder.reads_dynamic_shapes |= args[0]._value.dynamic
             return func(*args, **kwargs)
+        if func in self._ordinary:
+            return self._recorder.call(func, args, kwargs)
         recorder, name = self._recorder, getattr(func, "__name__", "")
         if name == "__get__":
             return self._attribute(func, args[0])
@@ -86,6 +89,8 @@ class _Functions(TorchFunctionMode):
                 self._pinned(func, arg) if at in stand_ins.READ_ARGUMENTS[func] and _is_index(arg) else arg
                 for at, arg in enumerate(args)
             ]
+        elif func not in _FROM_DATA and func not in (F.l1_loss, internals.traceable_assert):
+            self._ordinary.add(func)
         return recorder.call(func, args, kwargs)
 
     def _pinned(self, func: Func, tensor: Tensor) -> Any:

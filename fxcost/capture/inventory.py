@@ -71,7 +71,7 @@ class Inventory:
                 return None
             self.adopt(module, self._unused(type(module).__name__))
         paths = self._paths[id(module)]
-        return next((path for path in paths if path.startswith(f"{caller}.")), paths[0])
+        return next((path for path in paths if path.startswith(f"{caller}.")), paths[0]) if paths[1:] else paths[0]
 
     def mention(self, scope: Scope) -> None:
         """Note a module that a graph names and no longer holds."""

@@ -24,6 +24,7 @@ from fxcost.torch_compat.block_masks import BlockMaskParts
 
 _MOST_MASK_PAIRS = 2**28  # a block mask that forward makes is computed from all of its pairs
 _DYNAMO_PATH = re.compile(r"^L\['\w+'\]\.?|_modules\['([^']*)'\]")
+_ModuleStack = tuple[tuple[str, tuple[str, object]], ...]  # the items of a node's
 
 
 class _Interpreter(fx.Interpreter):
@@ -37,6 +38,8 @@ class _Interpreter(fx.Interpreter):
         self._scope = recorder.scope._replace(path="", parent=None) if recorder.node else recorder.scope
         self._checkpoints: tuple[Checkpoint, ...] = ()  # of the last call
         self._regions: list[Region] = []  # one for each of them
+        self._last_stack: tuple[_ModuleStack, Scope] = (), self._scope
+        self._mentioned: set[str] = set()
 
     def run_node(self, node: fx.Node) -> object:
         recorder = self._recorder
@@ -64,6 +67,8 @@ class _Interpreter(fx.Interpreter):
             opened = own.checkpoints[kept:]
             self._regions[kept:] = [Region(each.reentrant, writes_once=each.writes_once) for each in opened]
             self._checkpoints = own.checkpoints
+        if own == settings.PLAIN:
+            return super().run_node(node)
         outer = self._recorder.regions
         try:
             self._recorder.regions = (*outer, *self._regions) if torch.is_grad_enabled() else outer
@@ -74,13 +79,21 @@ class _Interpreter(fx.Interpreter):
             self._recorder.regions = outer
 
     def _scope_of(self, node: fx.Node) -> Scope:
+        stack = tuple((node.meta["nn_module_stack"] or {}).items())
+        if stack != self._last_stack[0]:
+            self._last_stack = stack, self._scope_in(stack)
+        return self._last_stack[1]
+
+    def _scope_in(self, stack: _ModuleStack) -> Scope:
         scope = self._scope
-        for key, (path, kind) in (node.meta["nn_module_stack"] or {}).items():
-            path = _DYNAMO_PATH.sub(lambda match: match[1] or "", path)
+        for key, (path, kind) in stack:
+            path = _DYNAMO_PATH.sub(lambda match: match[1] or "", path) if "[" in path else path
             if path:
                 call = key.rpartition("@")[2] if "@" in key else ""
                 scope = Scope(self._prefix + path, kind, scope, int(call) if call.isdigit() else 0)
-                self._recorder.inventory.mention(scope)
+                if scope.path not in self._mentioned:
+                    self._mentioned.add(scope.path)
+                    self._recorder.inventory.mention(scope)
         return scope
 
 

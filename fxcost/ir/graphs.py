@@ -1,5 +1,6 @@
 """Steps to a runnable `fx.GraphModule`: a whole tape, a stage of it, or any other run of its steps."""
 
+import functools
 import itertools
 import keyword
 import operator
@@ -79,6 +80,7 @@ class GraphBuilder:
         self._targets: dict[Any, Any] = {}
         self._meta: dict[str, Any] = {}
         self._multiple: dict[str, Any] = {}
+        self._arguments = _NodeArguments((), self)
 
     def take(self, arguments: Sequence[Argument]) -> None:
         """Placeholders for the model's own arguments, with guards on their shapes and on what is no tensor."""
@@ -173,11 +175,17 @@ class GraphBuilder:
         own = self._settings(step)
         # The nodes around a call only pass its tensors on. They need its settings for new nodes to inherit.
         around = own if self._flat else Settings(checkpoints=self._checkpoints)
-        self._meta = provenance_of(step.scope, step.source) | {settings.KEY: around}
-        args, kwargs = _NodeArguments(inputs, self)(effect.signature.arguments)
-        op, target = self._target(step)
-        node = self.graph.create_node(op, target, args, kwargs, name=_node_name(step))
-        node.meta.update(self._meta | {settings.KEY: own})
+        self._meta = provenance_of(step.scope, step.source)
+        self._meta[settings.KEY] = around
+        self._arguments.tensors = inputs
+        args, kwargs = self._arguments(effect.signature.arguments)
+        op, target, name = self._target(step)
+        node = self.graph.create_node(op, target, name=name)
+        node.args = args  # `create_node` would search them for symbolic sizes, which takes as long as all the rest
+        if kwargs:
+            node.kwargs = kwargs
+        node.meta.update(self._meta)
+        node.meta[settings.KEY] = own
         self.names[step] = node.name
         if type(effect.template) is trees.Slot:
             self.nodes[step.outputs[0]] = node
@@ -188,11 +196,12 @@ class GraphBuilder:
             for index, value in enumerate(step.outputs[: effect.returned]):
                 if value in later:
                     self.nodes[value] = self._call(operator.getitem, (tensors, index))
-        for result, value in zip(effect.results[effect.returned :], step.outputs[effect.returned :], strict=True):
-            self.nodes[value] = inputs[result.block]
-        read = any(value in later for value in step.outputs[: effect.returned])
-        if not read and (effect.writes or not effect.results) and not node.is_impure():
-            self._call(graph_ops.keep, (node,))
+        for at in range(effect.returned, len(effect.results)):
+            self.nodes[step.outputs[at]] = inputs[effect.results[at].block]
+        if effect.writes or not effect.results:
+            is_read = any(value in later for value in step.outputs[: effect.returned])
+            if not (is_read or node.is_impure()):
+                self._call(graph_ops.keep, (node,))
 
     def _region(self, region: Region, steps: list[Step], later: Collection[Value]) -> None:
         outer = self._checkpoints
@@ -223,19 +232,23 @@ class GraphBuilder:
         mode = step.mode
         if not self._flat and step.is_guard:
             return Settings(checkpoints=self._checkpoints)
+        if not (step.sets_autocast or mode.attention or self._checkpoints) and mode.grad:
+            return settings.PLAIN
         casts = step.sets_autocast and (self._flat or any(value.spec.dtype.is_floating_point for value in step.inputs))
         return Settings(mode.grad, (mode.autocast or False) if casts else None, mode.attention, self._checkpoints)
 
-    def _target(self, step: Step) -> tuple[str, fx.node.Target]:
+    def _target(self, step: Step) -> tuple[str, fx.node.Target, str]:
+        """Its node's op, target and name."""
         func = step.func
         if func not in self._targets:
+            name = re.sub(r"\W", "_", step.op)
             if func in _OPERATORS:
-                self._targets[func] = "call_function", _OPERATORS[func]
+                self._targets[func] = "call_function", _OPERATORS[func], name
             elif getattr(torch.Tensor, getattr(func, "__name__", ""), None) is func:
-                self._targets[func] = "call_method", func.__name__
+                self._targets[func] = "call_method", func.__name__, name
             else:
                 printable = internals.fx_can_print(func)
-                self._targets[func] = "call_function", func if printable else graph_ops.Target(func, _node_name(step))
+                self._targets[func] = "call_function", func if printable else graph_ops.Target(func, name), name
         return self._targets[func]
 
     def _call(self, func: Func, args: Args) -> fx.Node:
@@ -310,10 +323,7 @@ def _store(root: fx.GraphModule, stem: str, item: object) -> str:
     return name
 
 
-def _node_name(step: Step) -> str:
-    return re.sub(r"\W", "_", step.op)
-
-
+@functools.lru_cache(maxsize=1024)
 def _is_printable(part: str) -> bool:
     return bool(_SAFE_NAME.fullmatch(part)) and not keyword.iskeyword(part) and not hasattr(torch.nn.Module, part)
 

@@ -14,6 +14,7 @@ from fxcost.torch_compat import graph_code
 
 KEY = "settings"
 _SOURCES = "fxcost.sources"  # by their place among a node's inputs, the name and settings of those that have others
+_CALLS = frozenset(("call_function", "call_method", "call_module"))
 graph_code.keep_through_transformers(KEY)
 
 
@@ -54,11 +55,11 @@ PLAIN = Settings()
 
 
 def is_call(node: fx.Node) -> bool:
-    return node.op.startswith("call")
+    return node.op in _CALLS
 
 
 def settings_of(node: fx.Node) -> Settings:
-    settings = node.meta.get(KEY, PLAIN) if is_call(node) else PLAIN
+    settings = node.meta.get(KEY, PLAIN) if node.op in _CALLS else PLAIN
     if not isinstance(settings, Settings):
         raise UsageError(f"node.meta[{KEY!r}] of {node.name} is {settings!r}. Change its fields with `_replace`.")
     return settings

@@ -163,22 +163,25 @@ class ArgumentBuilder:
     def __call__(self, frozen: object) -> Tree:
         if type(frozen) is not tuple:
             return self.held(frozen.item) if type(frozen) is Held else frozen
-        tag, *parts = frozen
+        tag = frozen[0]
         if tag == "tensor":
-            return self.tensors[parts[0]]
+            return self.tensors[frozen[1]]
+        parts = frozen[1:]
+        if tag is tuple or tag is list:
+            return tag([part if type(part) is int else self(part) for part in parts])
+        if tag is dict:
+            return {key: self(part) for key, part in parts} if parts else {}
         if tag == "scalar":
             return parts[1]
         if tag == "live":
             return self.live(parts[0].item)
         if tag == "lengths":
-            return self.lengths(parts)
+            return self.lengths(list(parts))
         if tag == "home":
             return self.home()
         if tag == "tree":
             return self.tree(parts[0].item, [self.tensors[index] for index in parts[1:]])
-        if tag is dict:
-            return {key: self(part) for key, part in parts}
-        return slice(*map(self, parts)) if tag is slice else tag(map(self, parts))
+        return slice(*map(self, parts))
 
     def home(self) -> object:
         return self._device

@@ -72,6 +72,7 @@ def stack_trace(source: Source) -> str:
     return f'  File "{source.file}", line {source.line}, in {source.function}\n    {code}\n'
 
 
+@functools.lru_cache(maxsize=4096)
 def parse(stack_trace: str | None) -> Source:
     frames = [Source(file, int(line), name) for file, line, name in _FRAME.findall(stack_trace or "")]
     return max(reversed(frames), key=lambda source: _rank(source.file), default=NOWHERE)

@@ -70,9 +70,9 @@ def peaks(moments: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 def _moments(events: Events, rank: int) -> np.ndarray:
     alive, peak = _alive(events, rank)
     fullest = _corners(alive.reshape(len(alive), -1), peak)
-    rows = np.zeros((len(fullest), alive.shape[1], SIZES), np.int32)
-    rows[..., :FORWARD] = alive[fullest]
-    rows = rows.reshape(len(fullest), -1)
+    by_stage = np.zeros((len(fullest), alive.shape[1], SIZES), np.int32)
+    by_stage[..., :FORWARD] = alive[fullest]
+    rows = by_stage.reshape(len(fullest), -1)
     rows[np.arange(len(fullest)), peak[fullest]] = 1
     for _ in range(6):  # drop those that hold no more of anything than a neighbour
         rows = rows[np.append((rows[:-1] > rows[1:]).any(axis=1), True)][::-1]

@@ -52,13 +52,14 @@ def seeded(make: Callable[[], tuple[SandboxTensor, ...]], results: Sequence[torc
 
 def probe_backward(effect: Effect, incoming: Incoming) -> BackwardEffect:
     key = ("backward", incoming)
-    if key not in effect.cache:
+    if (found := effect.cache.get(key)) is None:
         with internals.clean_slate():
             try:
-                effect.cache[key] = _run(effect, incoming)
+                found = _run(effect, incoming)
             except Exception:  # a custom backward that needs data or a device: its cost is reported as unknown
-                effect.cache[key] = _unknown(effect, incoming)
-    return effect.cache[key]
+                found = _unknown(effect, incoming)
+        effect.cache[key] = found
+    return found
 
 
 def _run(effect: Effect, incoming: Incoming) -> BackwardEffect:

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import fx
 
-from fxcost.capture.graph_tapes import graph_of, is_current, tape_of
+from fxcost.capture.graph_tapes import is_current, tape_of
 from fxcost.capture.model_tapes import record
 from fxcost.errors import FxcostWarning, TraceError, UsageError
 from fxcost.ir import annotations
 from fxcost.ir.tape import Tape
 from fxcost.passes import BackwardCost, CountFlops, EstimateMemory, EstimateTime, ShardExperts
-from fxcost.passes.shape_prop import backend_of, label_shapes, shapes
+from fxcost.passes.shape_prop import backend_of, graph_with_shapes, label_shapes, shapes
 from fxcost.recipe.changes import GraphSummary
 from fxcost.recipe.expert_loops import with_loops_as_calls
 from fxcost.recipe.options import Costing, Model, Recipe
@@ -81,8 +81,7 @@ def traced(model: Model, example: Example, recipe: Recipe, as_eager: bool = Fals
 
 
 def _rewritten(tape: Tape, recipe: Recipe) -> fx.GraphModule:
-    graph_module = graph_of(tape)
-    label_shapes(graph_module, tape)
+    graph_module = graph_with_shapes(tape)
     changes = []
     for each in recipe.passes:
         before = GraphSummary.of(graph_module)

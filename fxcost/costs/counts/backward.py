@@ -1,6 +1,7 @@
 """What autograd runs for a list of steps, in its order: each step's backward, and each region's recomputation."""
 
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ class Replay(NamedTuple):
 
 
 Action = BackwardStep | Replay
+_needs_a_gradient = operator.attrgetter("requires_grad")
 
 
 def seeds_of(tape: Tape) -> list[Value]:
@@ -54,8 +56,9 @@ def backward_pass(steps: Sequence[Step], seeds: Sequence[Value], regions: Region
     grads = {value: value.spec.densified() for value in seeds}
     actions: list[Action] = []
     for step in reversed(steps):
-        incoming = tuple((at, grads.pop(value)) for at, value in enumerate(step.outputs) if value in grads)
-        if not incoming or not any(value.requires_grad for value in step.inputs):
+        reached = [value for value in step.outputs if value in grads]
+        incoming = tuple([(step.outputs.index(value), grads.pop(value)) for value in reached])
+        if not (incoming and any(map(_needs_a_gradient, step.inputs))):
             continue
         effect = probe_backward(step.effect, incoming)
         for depth, region in enumerate(regions.get(step, step.regions)):
@@ -67,7 +70,7 @@ def backward_pass(steps: Sequence[Step], seeds: Sequence[Value], regions: Region
             sums.append(total)
             if grad:
                 grads[value] = total.results[0] if total else grad.spec
-        actions.append(BackwardStep(step, effect, tuple(step.outputs[at] for at, _ in incoming), tuple(sums)))
+        actions.append(BackwardStep(step, effect, tuple(reached), tuple(sums)))
     return actions
 
 

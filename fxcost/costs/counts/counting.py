@@ -42,6 +42,8 @@ class Counter:
         self._rules = user_rules(rules)
         self._discount = discount_masked
         self._lists: dict[int, tuple[Any, Calls]] = {}
+        self._with_sums: dict[tuple[int, tuple[OpCall | None, ...]], tuple[Calls, Calls]] = {}
+        self._costs: dict[tuple[int, int], Cost] = {}
         self._stated: dict[Any, Stated | None] = {}
         self._shares: dict[Any, Fraction] = {}
 
@@ -58,7 +60,11 @@ class Counter:
             if stated.backward is not None or hidden:
                 work = twice if stated.backward is None else stated.backward
                 calls = (Counted(_opaque_call(_OPAQUE_BACKWARD, action.step), work),)
-        return calls + tuple(self._count(call) for call in action.sums if call) if any(action.sums) else calls
+        if not any(action.sums):
+            return calls
+        if (key := (id(calls), action.sums)) not in self._with_sums:
+            self._with_sums[key] = calls, calls + tuple(self._count(call) for call in action.sums if call)
+        return self._with_sums[key][1]
 
     def recompute(self, step: Step, calls: int) -> Calls:
         forward = self.forward(step)
@@ -74,7 +80,7 @@ class Counter:
             if key not in self._shares:
                 self._shares[key] = masks.kept_share(tape, step)
             macs, flops = int(macs * self._shares[key]), int(flops * self._shares[key])
-        return Cost(macs, flops)
+        return self._costs.get((macs, flops)) or self._costs.setdefault((macs, flops), Cost(macs, flops))
 
     def _count_all(self, calls: tuple[OpCall, ...]) -> Calls:
         if id(calls) not in self._lists:
@@ -118,14 +124,21 @@ def restated(
     )
 
 
+def distinct(*lists: Sequence[Calls]) -> list[tuple[Calls, int]]:
+    """Each step's calls, with how many steps share them."""
+    every = [calls for each in lists for calls in each]
+    counts = collections.Counter(map(id, every))
+    return [(calls, counts[key]) for key, calls in dict(zip(map(id, every), every, strict=True)).items()]
+
+
 def unknown_ops(*lists: Sequence[Calls]) -> dict[str, int]:
     """How often each op runs that is neither counted nor known to be free."""
     names: collections.Counter[str] = collections.Counter()
-    for calls in (calls for each in lists for calls in each):
+    for calls, steps in distinct(*lists):
         for call, work in calls:
             if work is None:
                 hidden = {_OPAQUE: "{}", _OPAQUE_BACKWARD: "{} (backward)"}.get(call.op)
-                names[hidden.format(call.args[0]) if hidden else internals.op_name(call.op)] += 1
+                names[hidden.format(call.args[0]) if hidden else internals.op_name(call.op)] += steps
     return dict(names)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import heapq
+import itertools
 from collections.abc import Sequence
 
 from fxcost.records.lifetimes import Moment, StorageLifetime
@@ -27,7 +28,7 @@ class Live:
 class Ledger:
     def __init__(self, unit: int = 1) -> None:
         self.total = 0
-        self.points: list[MemoryPoint] = []
+        self._points: list[tuple[str, int, tuple[int, ...]]] = []  # the fields of each `MemoryPoint`
         self._unit, self._in_op = unit, False
         self._by_category = [0] * len(MEMORY_CATEGORIES)
         self._all: list[Live] = []
@@ -37,14 +38,14 @@ class Ledger:
     def allocate(self, nbytes: int, category: int, label: str) -> Live:
         """A new storage with one holder."""
         size = -(-nbytes // self._unit) * self._unit
-        live = Live(nbytes, size, category, label, born=len(self._all), first_point=len(self.points))
+        live = Live(nbytes, size, category, label, len(self._all), len(self._points))
         self._all.append(live)
         self.total += live.size
         self._by_category[category] += live.size
         if self.total > self._fullest:
             self._fullest, self._snapshot = self.total, tuple(self._by_category)
             if self.total > self._peak:
-                self._peak, self._peak_point, self._peak_clock = self.total, len(self.points), len(self._all)
+                self._peak, self._peak_point, self._peak_clock = self.total, len(self._points), len(self._all)
         return live
 
     @staticmethod
@@ -56,7 +57,7 @@ class Ledger:
         live.holders -= 1
         if not live.holders:
             live.died = len(self._all)
-            live.last_point = len(self.points) if self._in_op else len(self.points) - 1
+            live.last_point = len(self._points) if self._in_op else len(self._points) - 1
             self.total -= live.size
             self._by_category[live.category] -= live.size
 
@@ -73,7 +74,7 @@ class Ledger:
         """End an op, and return the most that was alive during it."""
         if self.total > self._fullest:
             self._fullest, self._snapshot = self.total, tuple(self._by_category)
-        self.points.append(MemoryPoint(phase, op, self._snapshot))
+        self._points.append((phase, op, self._snapshot))
         fullest, self._fullest, self._in_op = self._fullest, -1, False
         return fullest
 
@@ -83,9 +84,7 @@ class Ledger:
 
     def lifetimes(self, nodes: Sequence[str]) -> tuple[StorageLifetime, ...]:
         """`nodes` has the name of the node that runs each op."""
-        moments = [
-            Moment(at, each.phase, nodes[each.op] if each.op >= 0 else "") for at, each in enumerate(self.points)
-        ]
+        moments = [Moment(at, phase, nodes[op] if op >= 0 else "") for at, (phase, op, _) in enumerate(self._points)]
         end = len(moments) - 1
 
         def lifetime(live: Live) -> StorageLifetime:
@@ -102,4 +101,4 @@ class Ledger:
         alive = (live for live in self._all[:clock] if live.died is None or live.died >= clock)
         largest = heapq.nlargest(_LARGEST_SHOWN, alive, key=lambda live: live.size)
         tensors = tuple(LiveTensor(live.label, MEMORY_CATEGORIES[live.category], live.size) for live in largest)
-        return MemoryProfile(tuple(self.points), self._peak_point, tensors)
+        return MemoryProfile(tuple(itertools.starmap(MemoryPoint, self._points)), self._peak_point, tensors)

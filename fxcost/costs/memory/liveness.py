@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Iterable, Sequence
 
@@ -30,7 +31,16 @@ class StepMemory:
     backward_peak: int = 0
 
     def record(self) -> NodeMemory:
-        return NodeMemory(self.output, self.saved, self.temporary, self.gradient)
+        return _record(self.output, self.saved, self.temporary, self.gradient)
+
+
+_record = functools.lru_cache(maxsize=1024)(NodeMemory)  # equal blocks share theirs
+
+
+@functools.lru_cache(maxsize=1024)
+def _lies_alike(grad: TensorSpec, leaf: TensorSpec) -> bool:
+    strides = zip(grad.shape, grad.stride, leaf.densified().stride, strict=True)
+    return all(size <= 1 or given == wanted for size, given, wanted in strides)
 
 
 class Liveness:
@@ -39,6 +49,7 @@ class Liveness:
     `eager` follows the model's own code, which holds a tensor for as long as a variable does, and whose
     autocast caches cast weights. Otherwise it follows a graph, which drops each tensor after its last use.
     `grads_exist` is for a later micro-batch, whose gradients are added to those already there.
+    `actions` are those of its backward pass, if they are known.
     """
 
     def __init__(
@@ -54,10 +65,11 @@ class Liveness:
         optimizer: Optimizer | None = None,
         eager: bool = False,
         grads_exist: bool = False,
+        actions: Sequence[Action] | None = None,
     ) -> None:
         self.ledger = Ledger(ALLOCATION_UNIT if tape.backend.kind == "cuda" else 1)
         self.by_step: dict[Step, StepMemory] = {step: StepMemory() for step in steps}
-        self.actions: list[Action] = backward_pass(steps, seeds, regions)
+        self.actions = actions or backward_pass(steps, seeds, regions)
         self.saved, self._stepper = 0, optimizer
         self.on_gpu = tape.backend.kind == "cuda"
         self._steps, self._outputs, self._seeds = steps, set(outputs), seeds
@@ -125,7 +137,7 @@ class Liveness:
             self._pending[value] = ledger.hold(self._caller[-1]), spec
         last_of = {
             region: action.step
-            for action in self.actions
+            for action in (self.actions if self._externals else ())
             if isinstance(action, BackwardStep)
             for region in self._regions_of(action.step)
             if region.reentrant or action.step.effect.saves
@@ -135,7 +147,7 @@ class Liveness:
                 self._replay(action)
                 continue
             self.backward_step(action)
-            for region in self._regions_of(action.step):
+            for region in self._regions_of(action.step) if last_of else ():
                 if last_of.get(region) is action.step:
                     self._let_go(region)
 
@@ -152,8 +164,9 @@ class Liveness:
         ledger, step, effect = self.ledger, action.step, action.effect
         ledger.begin()
         held = self._kept.pop(step, {})
-        held.update(zip(effect.seeds, (self._pending.pop(value)[0] for value in action.incoming), strict=True))
-        returned = {grad.block for grad in effect.grads if grad}
+        for block, value in zip(effect.seeds, action.incoming, strict=True):
+            held[block] = self._pending.pop(value)[0]
+        returned = [grad.block for grad in effect.grads if grad]
         for block, nbytes in effect.events:
             if nbytes != FREED:
                 held[block] = ledger.allocate(nbytes, TEMPORARIES, f"{step.name} (backward)")
@@ -195,12 +208,11 @@ class Liveness:
         ledger, label = self.ledger, f"gradient of {leaf.name or 'an input'}"
         if self._grads_exist and leaf.storage.kind == "param":
             return ledger.release(grad)
-        strides = zip(spec.shape, spec.stride, leaf.spec.densified().stride, strict=True)
         shared = grad.holders > 1 and grad.nbytes == spec.nbytes
         if leaf.storage.kind == "param" and (summed := as_stepped(self._stepper, leaf.spec)) != leaf.spec:
             ledger.allocate(summed.nbytes, GRADS, label)
             ledger.release(grad)
-        elif shared or any(size > 1 and given != wanted for size, given, wanted in strides):
+        elif shared or not _lies_alike(spec, leaf.spec):
             ledger.allocate(spec.nbytes, GRADS, label)
             ledger.release(grad)
         else:
@@ -303,7 +315,7 @@ class Liveness:
         ledger, effect, figures = self.ledger, step.effect, self.by_step[step]
         ledger.begin()
         blocks = {index: self._live[value.storage] for index, value in enumerate(step.inputs)}
-        results = {result.block for result in effect.results}
+        results = [result.block for result in effect.results]
         cached = self._cached_casts(step)
         made: dict[int, Live] = {}
         before = fullest = ledger.total
@@ -327,8 +339,8 @@ class Liveness:
             if result.block in blocks:
                 self._live[value.storage] = blocks[result.block]
                 held.append((value, ledger.hold(blocks[result.block])))
-        if not figures.forward_peak:
-            figures.output = sum(live.nbytes for block, live in made.items() if block in results)
+        if made and not figures.forward_peak:
+            figures.output = sum([live.nbytes for block, live in made.items() if block in results])
             figures.temporary = max(0, fullest - ledger.total) if fullest > before else 0
         for live in made.values():
             ledger.release(live)
@@ -336,7 +348,7 @@ class Liveness:
 
     def _cached_casts(self, step: Step) -> dict[int, Storage]:
         """The blocks that autocast would take from its cache: those cast from an fp32 leaf that needs a gradient."""
-        if not (self._eager and step.mode.autocast and len(step.effect.calls) > 1):
+        if not (self._eager and len(step.effect.calls) > 1 and step.mode.autocast):
             return {}
         sources = ((block, step.inputs[index]) for block, index in step.effect.casts)
         return {
