@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fxcost.planner.costs import Costs
+from fxcost.planner.costs import Costs, running_sum
 from fxcost.planner.occupancy import StageMemory
+from fxcost.planner.ranges import Ranges, Shared
 from fxcost.records.layout import UNSHARDED, Sharding
 
 LARGE = 1500  # ops, from which costing a form, or simulating its memory, takes about a second
@@ -68,13 +69,6 @@ class Activation(NamedTuple):
     saved: bool  # whether autograd holds it
 
 
-class Shared(NamedTuple):
-    """Costs that fall once on each stage that has one of `users`: tied weights, and values that are made again."""
-
-    users: tuple[int, ...]
-    costs: Costs  # [kind of device]
-
-
 class MeetingCost(NamedTuple):
     """Of the steps that every rank runs once on the whole batch, outside the schedule, such as a contrastive loss."""
 
@@ -122,23 +116,13 @@ class Chain:
         return Costs(running_sum(self.costs.table, axis=1))
 
     @cached_property
-    def uses(self) -> np.ndarray:
-        """[position, shared]: how many of its users come before."""
-        uses = np.zeros((len(self), len(self.shared)), np.int32)
-        for index, shared in enumerate(self.shared):
-            uses[list(shared.users), index] = 1
-        return running_sum(uses)
-
-    @cached_property
-    def shared_costs(self) -> Costs:
-        """[kind of device, shared]."""
-        rows = [shared.costs.table[:, None] for shared in self.shared]
-        return Costs(np.concatenate([self.costs.table[:, :0], *rows], axis=1))
+    def ranges(self) -> Ranges:
+        return Ranges(self.costs, self.shared)
 
     @cached_property
     def totals(self) -> Costs:
         """[kind of device], for the model in one piece."""
-        return self.prefix[:, -1] + self.shared_costs.sum(axis=1)
+        return Costs(self.costs.table.sum(axis=1) + sum(each.costs.table for each in self.shared))
 
     @cached_property
     def kept(self) -> np.ndarray:
@@ -194,28 +178,26 @@ class Chain:
         return np.union1d(best, np.intersect1d(valid, self.layers)).astype(np.int64)
 
 
-def running_sum(values: np.ndarray, axis: int = 0) -> np.ndarray:
-    """Sums of the first 0, 1, ... entries."""
-    return np.insert(values.cumsum(axis=axis), 0, 0, axis=axis)
-
-
 class RangeMax:
     """The largest of `values[start:stop]` for arrays of ranges, each in constant time."""
 
     def __init__(self, values: np.ndarray) -> None:
         self.values = values
-        rows = [values]
+
+    @cached_property
+    def _table(self) -> np.ndarray:
+        rows = [values := self.values]
         while 2 ** len(rows) <= len(values):
             half = 2 ** (len(rows) - 1)
             rows.append(np.concatenate([np.maximum(rows[-1][:-half], rows[-1][half:]), rows[-1][-half:]]))
-        self._table = np.array(rows)
+        return np.array(rows)
 
     def __call__(self, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
         return self.of(self.ranges(start, stop))
 
     def ranges(self, start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Two entries of the table that cover each range. They hold for any values of this length."""
-        length = self._table.shape[1]
+        length = len(self.values)
         start = np.minimum(start, length - 1)
         stop = np.maximum(stop, start + 1)
         level = np.frexp(stop - start)[1] - 1

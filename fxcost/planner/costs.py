@@ -98,6 +98,20 @@ class Costs:
             getattr(costs, f"expert_{name}")[...] *= share
         return costs
 
+    def by_figure(self) -> "Costs":
+        """A copy in which each figure lies together in memory. Arithmetic on many entries is then far quicker."""
+        return Costs(np.moveaxis(np.ascontiguousarray(np.moveaxis(self.table, -1, 0)), 0, -1))
+
+    def take(self, rows: np.ndarray, columns: np.ndarray) -> "Costs":
+        """`self[rows, columns]`, for costs that lie `by_figure`, and lying so too."""
+        flat = self.table.transpose(2, 0, 1).reshape(len(self.FIGURES), -1)
+        taken = flat.take(rows * self.shape[1] + columns, axis=1)
+        return Costs(taken.transpose(*range(1, taken.ndim), 0))
+
+    def grouped(self, groups: np.ndarray) -> "Costs":
+        """The sum of the entries that each row of `groups` names, lying `by_figure`."""
+        return Costs(self.table.transpose(2, 0, 1).take(groups, axis=1).sum(axis=2).transpose(1, 2, 0))
+
     def sum(self, axis: int) -> "Costs":
         return Costs(self.table.sum(axis=axis))
 
@@ -112,3 +126,8 @@ class Costs:
 
     def __sub__(self, other: "Costs") -> "Costs":
         return Costs(self.table - other.table)
+
+
+def running_sum(values: np.ndarray, axis: int = 0) -> np.ndarray:
+    """Sums of the first 0, 1, ... entries."""
+    return np.insert(values.cumsum(axis=axis), 0, 0, axis=axis)

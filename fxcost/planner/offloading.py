@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fxcost.planner.chain import Chain, Offloaded, RangeMax, Regions, running_sum
+from fxcost.planner.chain import Chain, Offloaded, RangeMax, Regions
+from fxcost.planner.costs import running_sum
 from fxcost.planner.recomputation import Option, Recomputation, RecomputeLevel
 
 SEGMENTS = 8  # of a model without repeated blocks

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fxcost.planner.chain import Chain, running_sum
-from fxcost.planner.costs import Costs
+from fxcost.planner.chain import Chain
+from fxcost.planner.costs import Costs, running_sum
 from fxcost.planner.pricing import OVERFLOW, Pricing
 from fxcost.planner.recomputation import RecomputeLevel
 
@@ -57,8 +57,8 @@ def equal_parameters(chain: Chain, stages: int) -> np.ndarray | None:
     positions = edges(chain, np.intersect1d(chain.layers, chain.valid))[:, 0]
     if len(positions) <= stages or not chain.totals.params[0]:
         return None
-    before, tied = chain.prefix.params[0, positions], chain.shared_costs.params[0] > 0
-    uses, shared = chain.uses[positions][:, tied], chain.shared_costs.params[0, tied]
+    before, uses = chain.ranges.prefix.params[0, positions], chain.ranges.uses[positions]
+    shared = chain.ranges.tied_costs.params[0]
     width = min(max(4 * len(positions) // stages, 32), 256)  # a cut moves by two stages at the most
     windows = _windows(_quantiles(np.diff(before), np.ones(stages)), len(positions), width)
     tables = []
@@ -189,10 +189,14 @@ def _stage_tables(pricing: Pricing, windows: Sequence[np.ndarray]) -> list[tuple
         staying = replicas.state(costs) + replicas.gathered(costs) + replicas.grads(costs, count)
         return np.stack([time, staying, costs.scratch * replicas.spread(costs)])
 
-    own = figures(chain.prefix[kinds, edges[1:]])[:, :, None] - figures(chain.prefix[kinds, edges[:-1]])[..., None]
-    used = (chain.uses[stop] > chain.uses[start]).reshape(events.stages, width * width, -1)
-    shared = used @ figures(chain.shared_costs[pricing.kinds]).transpose(1, 2, 0)
-    time, fixed, scratch = own + shared.transpose(2, 0, 1).reshape(own.shape)
+    ranges = chain.ranges
+    before, after = (figures(ranges.prefix.take(kinds, each)) for each in (edges[:-1], edges[1:]))
+    time, fixed, scratch = own = after[:, :, None] - before[..., None]
+    for uses, tied in zip(ranges.uses.T, figures(ranges.tied_costs[pricing.kinds]).transpose(2, 0, 1), strict=True):
+        own += (uses[stop] > uses[start]) * tied[..., None, None]
+    again = ranges.made_again(start, stop)
+    time += ranges.again.time[kinds[..., None], again]
+    fixed += (ranges.again.state + ranges.again.grads)[0, again] / replicas.shards
 
     # Stages that share a rank split its memory as average stages would.
     total_time, total_fixed, _ = figures(chain.totals[kinds])[..., 0]

@@ -86,13 +86,22 @@ class Pricing:
 
     @cached_property
     def ties(self) -> np.ndarray:
-        """[shared, how many ranks hold it]: the seconds that its sum takes beyond that over replicas."""
-        chain, ranks = self.chain, self.events.ranks
-        ties = np.zeros((len(chain.shared), ranks + 1))
-        for at in np.flatnonzero(chain.shared_costs.grads[0]).tolist():
-            for holders in range(2, min(len(chain.shared[at].users), ranks) + 1):
-                ties[at, holders] = max(self.cluster.tie(int(chain.shared_costs.grads[0, at]), holders), 0.0)
+        """[tied, how many ranks hold it]: the seconds that its sum takes beyond that over replicas."""
+        tied, ranks = self.chain.ranges.tied, self.events.ranks
+        ties = np.zeros((len(tied), ranks + 1))
+        for at, (users, costs) in enumerate(tied):
+            for holders in range(2, min(len(users), ranks) + 1) if costs.grads[0] else ():
+                ties[at, holders] = max(self.cluster.tie(int(costs.grads[0]), holders), 0.0)
         return ties
+
+    @cached_property
+    def ties_of_neighbours(self) -> np.ndarray:
+        """The same for the weights in each entry of `Ranges.again`, which two ranks hold."""
+        sizes, entries = np.unique(self.chain.ranges.again.grads[0], return_inverse=True)
+        is_shared = self.events.ranks > 1
+        return np.array([max(self.cluster.tie(int(size), 2), 0.0) if size and is_shared else 0.0 for size in sizes])[
+            entries
+        ]
 
     @cached_property
     def moments(self) -> np.ndarray:
@@ -118,15 +127,19 @@ class Pricing:
 
     def prices(self, cuts: np.ndarray) -> Prices:
         """`cuts` is [edge, case]: each stage's start, and then the end."""
-        chain, events, kinds = self.chain, self.events, self.kinds[:, None]
-        own = chain.prefix[kinds, cuts[1:]] - chain.prefix[kinds, cuts[:-1]]
-        used = np.diff(chain.uses[cuts], axis=0) > 0
+        ranges, events = self.chain.ranges, self.events
+        kinds, again = self.kinds[:, None], ranges.made_again(cuts[:-1], cuts[1:])
+        own = ranges.prefix.take(kinds, cuts[1:]) - ranges.prefix.take(kinds, cuts[:-1])
+        costs = own + ranges.again.take(kinds, again)
+        again[1:][np.diff(events.placement) == 0] = 0  # its rank has them from the stage before
+        rank_costs = (own + ranges.again.take(kinds, again)).grouped(events.stages_of)
+        used = np.diff(ranges.uses[cuts], axis=0) > 0
         held = used[events.stages_of].any(axis=1)
-        costs = own + Costs(used @ chain.shared_costs.table[self.kinds])
-        rank_costs = own[events.stages_of].sum(axis=1) + Costs(
-            held @ chain.shared_costs.table[list(self.cluster.kinds)]
-        )
-        ties = self.ties[np.arange(len(chain.shared)), held.sum(axis=0)].sum(axis=1)
+        if ranges.tied:
+            costs.table += used @ ranges.tied_costs.table[self.kinds]
+            rank_costs.table += held @ ranges.tied_costs.table[list(self.cluster.kinds)]
+        ties = self.ties[np.arange(len(ranges.tied)), held.sum(axis=0)].sum(axis=1)
+        ties += self.ties_of_neighbours[again].sum(axis=0)
         replicas = self._rank_replicas.once_a_step(rank_costs)
         transfers = self.transfer(np.arange(events.stages - 1)[:, None], cuts[1:-1])
         return Prices(costs=costs, rank_costs=rank_costs, transfers=transfers, replica_sum=replicas, tie_sum=ties)

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fxcost.planner.chain import LARGE, Chain, Offloaded, RangeMax, Regions, running_sum
+from fxcost.planner.chain import LARGE, Chain, Offloaded, RangeMax, Regions
+from fxcost.planner.costs import running_sum
 from fxcost.planner.regions import LONGEST, PRICES, Freeing, Stretch, replay_times, spans_of
 
 SPLICES = 12  # between two neighbouring prices

@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fxcost.planner.chain import Chain, running_sum
+from fxcost.planner.chain import Chain
+from fxcost.planner.costs import running_sum
 
 LONGEST = 192  # ops in a region
 PRICES = (0.04, 0.12, 0.35, 0.9, 2.5, 1000.0)  # as multiples of the model's forward time for each saved byte

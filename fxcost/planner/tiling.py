@@ -6,7 +6,8 @@ from typing import NoReturn
 
 import numpy as np
 
-from fxcost.planner.chain import Activation, Chain, Shared
+from fxcost.planner.chain import Activation, Chain
+from fxcost.planner.ranges import Shared
 
 
 def tiled(chain: Chain, start: int, stop: int, copies: int) -> Chain:

@@ -16,8 +16,9 @@ from fxcost.errors import UsageError
 from fxcost.hardware.device import Device
 from fxcost.ir.specs import OpCall, TensorSpec
 from fxcost.ir.tape import Step, Storage, Tape, Value
-from fxcost.planner.chain import Chain, RankState, Shared
+from fxcost.planner.chain import Chain, RankState
 from fxcost.planner.costs import Costs
+from fxcost.planner.ranges import Shared
 from fxcost.records.report import Memory, Timing
 from fxcost.stages.dataflow import Dataflow
 from fxcost.stages.deferral import deferrable
