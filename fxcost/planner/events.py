@@ -25,11 +25,9 @@ class _Wave(NamedTuple):
     """Actions that end on one tick. They do not wait for one another, so they are timed in one go."""
 
     span: slice  # of their places
-    before: np.ndarray  # the place of the action before, on the same rank
-    source: np.ndarray  # the place of the action that sends its input
-    sent_before: np.ndarray  # the cuts over which those two send
-    sent_by_source: np.ndarray
-    work: np.ndarray  # 4 × stage + kind
+    awaited: np.ndarray  # [2, action]: the places of the action before on the same rank, and of its input's sender
+    work: np.ndarray  # [2, action]: the rows of `_spans` that follow those
+    sent_before: np.ndarray  # the cut over which the action before sends
 
 
 class Events:
@@ -48,6 +46,11 @@ class Events:
         self.code = np.fromiter(itertools.chain.from_iterable(orders), np.int32)
         self.rank = np.repeat(np.arange(ranks, dtype=np.int32), np.diff(self.offsets))
         self.stage, self.kind = self.stages_of[self.rank, self.code // 4].astype(np.int32), self.code % 4
+
+    def forget(self) -> None:
+        """Let go of the tables that are large and quick to make again."""
+        for name in ("microbatch", "source", "_outgoing", "_waves"):
+            vars(self).pop(name, None)
 
     def of(self, rank: int) -> slice:
         return slice(self.offsets[rank], self.offsets[rank + 1])
@@ -105,7 +108,7 @@ class Events:
                 f"The schedule {self.schedule.name} would deadlock: {', and '.join(sorted(waits)[:4])}. "
                 "Move an action that is waited for ahead of its own rank's wait."
             )
-        return np.array(ends[:-1])
+        return np.array(ends[:-1], np.int32)
 
     def _named(self, action: int) -> str:
         return f"{self.stage[action]}{ACTION_KINDS[self.kind[action]]}{self.microbatch[action]}"
@@ -126,11 +129,13 @@ class Events:
         before = np.arange(count) - 1
         before[self.offsets[:-1]] = -1
         source = np.where(self.rank[self.source] == self.rank, -1, self.source)  # its own rank's order is enough
-        outgoing, work = np.append(self._outgoing, self.stages - 1), 4 * self.stage + self.kind
-        columns = [column[order] for column in (place[before], place[source], outgoing[before], outgoing[source], work)]
+        awaited, work = place[[before[order], source[order]]], (4 * self.stage + self.kind)[order]
+        sent_before = np.append(self._outgoing, self.stages - 1)[before[order]]
         edges = [0, *(np.flatnonzero(np.diff(self.tick[order])) + 1).tolist(), count]
-        spans = itertools.starmap(slice, itertools.pairwise(edges))
-        return place, [_Wave(span, *(column[span] for column in columns)) for span in spans]
+        # Each wave's indices lie together, and have the type that `take` needs. It would copy any others.
+        columns = np.stack([*awaited, work, work + 4 * self.stages]).astype(np.intp)
+        blocks = ((slice(*span), columns[:, slice(*span)].copy()) for span in itertools.pairwise(edges))
+        return place, [_Wave(span, block[:2], block[2:], sent_before[span]) for span, block in blocks]
 
     @functools.cached_property
     def _last_sends(self) -> np.ndarray:
@@ -162,19 +167,26 @@ class Events:
         # A transfer that is shorter than every action that sends is gone before the next is ready.
         backward = I if self.splits_backward else B
         queues = bool((transfers.max(axis=0) > durations[:, [F, backward]].min(axis=(0, 1))).any())
-        durations = durations.reshape(-1, cases)
+        spans = self._spans(durations, transfers)
         ends = np.zeros((len(place), cases))
         departures = np.zeros_like(ends) if queues else ends
-        for span, before, source, sent_before, sent_by_source, work in waves:
-            start = departures.take(source, 0)
-            start += transfers.take(sent_by_source, 0)
-            np.maximum(start, ends.take(before, 0), out=start)
-            np.add(start, durations.take(work, 0), out=ends[span])
+        for span, awaited, work, sent_before in waves:
+            earliest = ends.take(awaited, 0)
             if queues:
-                np.maximum(
-                    ends[span], departures.take(before, 0) + transfers.take(sent_before, 0), out=departures[span]
-                )
+                earliest[1] = departures.take(awaited[1], 0)
+            earliest += spans.take(work, 0)
+            own = np.maximum(earliest[0], earliest[1], out=ends[span])
+            if queues:
+                np.maximum(own, departures.take(awaited[0], 0) + transfers.take(sent_before, 0), out=departures[span])
         return ends, departures, transfers
+
+    def _spans(self, durations: np.ndarray, transfers: np.ndarray) -> np.ndarray:
+        """[row, case]: each stage's four kinds of action, and then the same with the transfer of their input."""
+        leaving = transfers * np.append(np.diff(self.placement) != 0, False)[:, None]
+        incoming = np.zeros(durations.shape)
+        incoming[:, F] = np.roll(leaving, 1, axis=0)
+        incoming[:, B] = incoming[:, I] = leaving
+        return np.concatenate([durations, durations + incoming]).reshape(-1, durations.shape[-1])
 
     def receives(self, rank: int) -> tuple[np.ndarray, np.ndarray]:
         """The actions of `rank` that need a message, and before which of its actions each receive is posted.
@@ -184,9 +196,12 @@ class Events:
         """
         own = self.of(rank)
         takers = own.start + np.flatnonzero(self.source[own] >= 0)
-        sent = self.tick[self.source[takers]] * self.ranks + self.rank[self.source[takers]]
+        sent = self._turn(self.source[takers])
         in_turn = np.argsort(sent)
-        return takers[in_turn], np.searchsorted(self.tick[own] * self.ranks + rank, sent[in_turn], side="right")
+        return takers[in_turn], np.searchsorted(self._turn(own), sent[in_turn], side="right")
+
+    def _turn(self, actions: np.ndarray | slice) -> np.ndarray:
+        return self.tick[actions].astype(np.int64) * self.ranks + self.rank[actions]
 
     def program(self, rank: int) -> Iterator[tuple[int, str, int]]:
         """The (stage, verb, micro-batch) that `rank` runs: its actions, with its sends and receives among them."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fxcost.planner.chain import Chain
-from fxcost.planner.costs import Costs
+from fxcost.planner.costs import Costs, running_sum
 from fxcost.planner.events import Events
 from fxcost.planner.hosts import Hosts
 from fxcost.planner.occupancy import StageMemory, fullest_moments, most_in_flight, peaks
@@ -19,7 +19,7 @@ from fxcost.planner.offloading import HostLink, Offloading
 from fxcost.planner.recomputation import Recomputation, RecomputeLevel
 from fxcost.planner.replicas import Replicas
 from fxcost.records.layout import Layout
-from fxcost.records.schedule import F
+from fxcost.records.schedule import B, F
 from fxcost.records.summing import needs_wide_sums
 
 SMOOTHING = 0.004  # the share of a step that cuts between blocks are worth, against cuts inside modules
@@ -165,6 +165,12 @@ class Pricing:
         ends = self.events.finishes(self.durations(prices, replay), prices.transfers)
         optimizer = self.optimizer_times(prices).max(axis=0)
         return (ends + prices.replica_sum).max(axis=0) + prices.tie_sum + optimizer + self.meeting_times(prices)
+
+    def busiest(self, cuts: np.ndarray) -> np.ndarray:
+        """[case]: the least that a step takes, by the work of one rank and the way of a micro-batch up to it."""
+        durations, stages = self.durations(self.prices(cuts), np.zeros(1)), self.events.stages_of
+        waiting = running_sum(durations[:, F])[stages[:, 0]]
+        return (waiting + self.events.microbatches * durations[:, [F, B]].sum(axis=1)[stages].sum(axis=1)).max(axis=0)
 
     def optimizer_times(self, prices: Prices) -> np.ndarray:
         """[rank, case]."""

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from fxcost.planner.choices import Choices
+from fxcost.planner.events import Events
 from fxcost.planner.fitting import Candidate
 from fxcost.planner.floors import Bound
 from fxcost.planner.forms import FalseSketch, Forms
@@ -43,6 +44,7 @@ class Search:
         self.question = Question(forms, choices, shapes)
         self._progress = progress
         self._tickets = itertools.count()
+        self._simulated: Events | None = None  # the latest
         self._start()
 
     def _start(self) -> None:
@@ -142,6 +144,10 @@ class Search:
 
     def _refine(self, trial: Trial) -> list[Trial]:
         place = self._trials.pop(trial)
+        if (pricing := getattr(trial, "pricing", None)) and pricing.events is not self._simulated:
+            if self._simulated and self.question.forms.large:
+                self._simulated.forget()
+            self._simulated = pricing.events
         children = list(trial.refined())
         for at, child in enumerate(children):
             self._trials[child] = place if len(children) == 1 else (*place, at)

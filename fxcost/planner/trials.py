@@ -4,7 +4,8 @@
 |---|---|---|
 | `SharingTrial` | the layout and the size of a micro-batch | the totals of the forms that are known |
 | `ScheduleTrial` | the schedule too | the totals of its own form |
-| `RoughTrial` | about where to cut | a simulated step |
+| `BalancedTrial` | about where to cut | the busiest rank |
+| `RoughTrial` | no more | a simulated step |
 | `CutTrial` | the cuts | a simulated step, with estimated memory |
 | `Settled` | what to recompute | exact memory |
 """
@@ -116,7 +117,7 @@ class Trial:
 
 @dataclass(eq=False)
 class SharingTrial(Trial):
-    REFINEMENTS_LEFT = 4
+    REFINEMENTS_LEFT = 5
 
     forms_known: int = -1  # when its bound was worked out
 
@@ -141,7 +142,7 @@ class SharingTrial(Trial):
 
 @dataclass(eq=False)
 class ScheduleTrial(Trial):
-    REFINEMENTS_LEFT = 3
+    REFINEMENTS_LEFT = 4
 
     variant: Variant
 
@@ -169,11 +170,8 @@ class ScheduleTrial(Trial):
             yield CutTrial.of(self, pricing, every, str(split))
             return
         seeds = np.hstack([*fixed.values(), partition.balance(pricing, positions, thorough=False)])
-        first = pricing.estimate(seeds)
-        gain = POLISH_GAIN * (2 if first.replay.any() or count > 1 else 1)
-        time = float(first.time[first.score.argmin()] * (1 - gain + first.overflow.min()))
-        bound = Bound(max(float(first.overflow.min()) - 2 * DOUBT, 0.0), max(time, self.bound.time))
-        yield RoughTrial(question, shape, bound, pricing, positions, seeds)
+        time = max(float(pricing.busiest(seeds).min()) * (1 - 2 * POLISH_GAIN), self.bound.time)
+        yield BalancedTrial(question, shape, Bound(0.0, time), pricing, positions, seeds)
 
     def _fixed_cuts(self, chain: Chain, stages: int) -> dict[str, np.ndarray]:
         if (given := self.question.given_cuts(self.shape.form)) is not None:
@@ -184,11 +182,29 @@ class ScheduleTrial(Trial):
 
 
 @dataclass(eq=False)
+class BalancedTrial(Trial):
+    """Its schedule has not been simulated, which for a deep pipeline is most of the work."""
+
+    REFINEMENTS_LEFT = 3
+
+    pricing: Pricing
+    positions: np.ndarray  # at which a cut may fall
+    seeds: np.ndarray
+
+    def refined(self) -> Iterator[Trial]:
+        events, first = self.pricing.events, self.pricing.estimate(self.seeds)
+        gain = POLISH_GAIN * (2 if first.replay.any() or events.stages > events.ranks else 1)
+        time = float(first.time[first.score.argmin()] * (1 - gain + first.overflow.min()))
+        bound = Bound(max(float(first.overflow.min()) - 2 * DOUBT, 0.0), max(time, self.bound.time))
+        yield RoughTrial(self.question, self.shape, bound, self.pricing, self.positions, self.seeds)
+
+
+@dataclass(eq=False)
 class RoughTrial(Trial):
     REFINEMENTS_LEFT = 2
 
     pricing: Pricing
-    positions: np.ndarray  # at which a cut may fall
+    positions: np.ndarray
     seeds: np.ndarray
     corrected_by: tuple[Candidate, ...] = ()  # the earlier tries, whose exact memory corrects the estimate
 
