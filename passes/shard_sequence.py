@@ -9,9 +9,9 @@ from fxcost.passes.shape_prop import ShapeProp, with_shapes
 from fxcost.planner.choices import one_of
 from fxcost.probing.rewriting import rewritten
 from fxcost.records.mesh import CONTEXT
+from fxcost.sharding.chunks import without_chunks
 from fxcost.sharding.concatenations import with_concatenations
 from fxcost.sharding.sequence.attention import AUTO, METHODS
-from fxcost.sharding.sequence.chunks import without_chunks
 from fxcost.sharding.sequence.finding import longest_sequence
 from fxcost.sharding.sequence.one_device import one_device
 from fxcost.sharding.structure import Structure, without_unread

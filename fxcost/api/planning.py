@@ -163,7 +163,7 @@ def plan_over(
     lists_remedies: bool = True,
 ) -> Plan:
     """`devices` has one entry for each rank, or one for all. Listing what would fit takes a search for each remedy."""
-    recipe = dataclasses.replace(recipe.as_compiled(model), groups_experts=True)
+    recipe = dataclasses.replace(recipe.as_compiled(model), joins_chunks=True, groups_experts=True)
     model, degrees = as_callable(model), _with_the_passes_degree(degrees, recipe)
     degrees = _as_the_devices_allow(degrees, devices)
     tracings = Tracings(model, inputs, list(dict.fromkeys(devices)), recipe)

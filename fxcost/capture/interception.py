@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from fxcost.capture import devices, replay, tensor_hooks
+from fxcost.capture import chunking, devices, replay, tensor_hooks
 from fxcost.capture.handles import Handle
 from fxcost.capture.inventory import keep_in_place
 from fxcost.capture.patches import Patches
@@ -190,6 +190,7 @@ _SPECIAL: dict[Any, Func] = {
     **dict.fromkeys(_DIFFERENTIATIONS, _differentiate),
     **dict.fromkeys((Tensor.__repr__, Tensor.__format__), _describe),
     **dict.fromkeys((torch.histc, Tensor.histc), _histogram),
+    **chunking.FUNCTIONS,
     Tensor.data_ptr: lambda recorder, func, tensor: id(recorder.peek(tensor).storage) // 16 * 16,
     Tensor.__deepcopy__: _deep_copy,
     **dict.fromkeys((Tensor.get_device, torch.get_device), devices.get_device),

@@ -196,6 +196,9 @@ class Recorder:
     def where(self) -> str:
         return sources.place(self.scope, self._source())
 
+    def place(self) -> tuple[str, Source]:
+        return self.scope.path, self._source()
+
     def warn(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.append(message)

@@ -10,6 +10,11 @@ _waiting = 0
 _was_enabled = False
 
 
+def sweep() -> None:
+    """Free the cycles that have been made since the last sweep. What is still in use is not walked again."""
+    gc.collect(0)
+
+
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """Turn the collector off meanwhile. Pauses may nest, and may overlap between threads.

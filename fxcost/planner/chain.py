@@ -1,5 +1,6 @@
 """A model as the planner sees it: a row of ops for one micro-batch. Position k is the cut before op k."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -24,6 +25,14 @@ class Unit(NamedTuple):
     grads: int
     expert_weights: int = 0  # the parts of those that belong to routed experts
     expert_grads: int = 0
+
+
+class Weights(NamedTuple):
+    """What replicas exchange, each with how many there are. It is the same for every size of micro-batch."""
+
+    units: tuple[tuple[Unit, int], ...]
+    gradients: tuple[tuple[int, int], ...]  # the bytes of each
+    largest_block: Unit
 
 
 class RankState(NamedTuple):
@@ -118,6 +127,14 @@ class Chain:
     @cached_property
     def ranges(self) -> Ranges:
         return Ranges(self.costs, self.shared)
+
+    @cached_property
+    def weights(self) -> Weights:
+        return Weights(
+            units=tuple(Counter(self.units).items()),
+            gradients=tuple(Counter(filter(None, self.gradients)).items()),
+            largest_block=max(self.units[1:], default=Unit(0, 0)),
+        )
 
     @cached_property
     def totals(self) -> Costs:

@@ -9,14 +9,14 @@ class _Figure:
     """One figure of every entry, as a view that can be assigned to."""
 
     def __set_name__(self, owner: type["Costs"], name: str) -> None:
-        self._index = len(owner.FIGURES)
+        self._index = ..., len(owner.FIGURES)
         owner.FIGURES.append(name)
 
     def __get__(self, costs: "Costs", owner: type) -> np.ndarray:
-        return costs.table[..., self._index]
+        return costs.table[self._index]
 
     def __set__(self, costs: "Costs", value: np.ndarray | float) -> None:
-        costs.table[..., self._index] = value
+        costs.table[self._index] = value
 
 
 class Costs:

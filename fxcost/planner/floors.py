@@ -1,6 +1,7 @@
 """Bounds from the model's totals alone, so that the search can pass over a schedule without building it."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -41,7 +42,7 @@ class Variant(NamedTuple):
 def floor_of(least: Least, cluster: Cluster, variants: Sequence[Variant], recompute: str, alike: bool) -> Bound:
     """For any of `variants`, which have one number of micro-batches. `alike` says that stages are about equal."""
     ranks, count = len(cluster.kinds), variants[0].microbatches
-    replicas = cluster.replicas(least.model.chain).quickest()
+    replicas = cluster.replicas(least.model.chain.weights).quickest()
     # No named schedule holds fewer micro-batches than 1F1B does.
     leanest = variants[0] if len(variants) == 1 else Variant(ONE_BY_ONE, 1, count)
     lack, replayed = _least_replay(least, replicas, cluster, leanest, recompute, alike)
@@ -51,11 +52,12 @@ def floor_of(least: Least, cluster: Cluster, variants: Sequence[Variant], recomp
             lack, float(cluster.hosts.lack(np.full((ranks, 1), replicas.host_state(least.totals[0]) / ranks))[0])
         )
 
-    own = least.totals[list(dict.fromkeys(cluster.kinds))]
+    kinds = Counter(cluster.kinds)
+    own = least.totals[list(kinds)]
     forward = replicas.forward(own, own.forward)
     whole = forward + replicas.backward(own, own.forward * replayed + own.backward)
     alone = np.maximum(count * whole + (count - 1) * replicas.accumulation(own, own.accumulate), 1e-30)
-    busy = 1 / (np.array([cluster.kinds.count(kind) for kind in dict.fromkeys(cluster.kinds)]) / alone).sum()
+    busy = 1 / (np.array(list(kinds.values())) / alone).sum()
     # By whether backward is split: a micro-batch's way there and back, and what of it the weight halves cannot fill.
     round_trip = {False: whole.min(), True: (whole - own.weight).min()}
     unfilled = {False: whole.min(), True: np.maximum(whole - 2 * own.weight, forward).min()}
@@ -88,22 +90,26 @@ def _least_replay(
         levels = Offloading.of(model, cluster.host_link).levels("none" if recompute == "none" else "auto", most)
     stages = ranks * variant.stages_per_rank
     held = np.minimum.accumulate([level.kept[-1] for level in levels]) * scale / stages
-    shares = [level.time[0, -1] / (model.chain.totals.forward[0] or 1.0) for level in levels]
+    shares = np.array([level.time[0, -1] for level in levels]) / (model.chain.totals.forward[0] or 1.0)
     deferred = alike * model.chain.totals.deferred[0] * scale / stages
     received = (alike and stages > 1) * model.chain.narrow_cut * scale
     leanest = 0.0 if cluster.host_link else held[-1] * (LEANEST_REGIONS if len(levels) > 1 else 1)
-    lacks, replayed = [], []
-    for rank in {round(at) for at in np.linspace(0, ranks - 1, SAMPLED_RANKS)} if alike else {ranks - 1}:
-        moments = _fullest(variant._replace(microbatches=min(count, 4 * ranks)), rank, ranks)
-        forwards, halves, after_a_backward = np.array(moments).T
-        beside = forwards * received + halves * deferred + after_a_backward * grads
-        needed = (forwards * held[:, None] + beside).max(axis=1)
-        replayed.append(np.interp(-room, -needed, shares))
-        lacks.append(max((forwards * leanest + beside).max(), grads) - room)
-    return max(float(np.mean(lacks)) / limit, 0.0), float(np.mean(replayed))
+    sampled = variant._replace(microbatches=min(count, 4 * ranks))
+    forwards, halves, after_a_backward = _fullest_on_some_ranks(sampled, ranks, alike)
+    beside = forwards * received + halves * deferred + after_a_backward * grads
+    needed = (forwards[..., None] * held + beside[..., None]).max(axis=1)
+    replayed = sum(np.interp(-room, own, shares) for own in -needed) / len(needed)
+    lacks = np.maximum((forwards * leanest + beside).max(axis=1), grads) - room
+    return max(float(lacks.sum()) / len(lacks) / limit, 0.0), float(replayed)
 
 
 @functools.lru_cache(maxsize=4096)
+def _fullest_on_some_ranks(variant: Variant, ranks: int, alike: bool) -> np.ndarray:
+    """[figure, rank, moment], as `_fullest` gives them."""
+    sampled = {round(at) for at in np.linspace(0, ranks - 1, SAMPLED_RANKS)} if alike else {ranks - 1}
+    return np.array([_fullest(variant, rank, ranks) for rank in sampled], float).transpose(2, 0, 1)
+
+
 def _fullest(variant: Variant, rank: int, ranks: int) -> list[tuple[int, int, bool]]:
     """When the most forwards await their backward, and when the most weight halves are put off: those two counts, and
     whether each stage has its gradients by then.

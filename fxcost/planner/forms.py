@@ -48,6 +48,10 @@ class Form(NamedTuple):
         """Whether it splits along each of the other's axes, and no less."""
         return self.exchanges == other.exchanges and all(self.degree(axis) >= size for axis, size in other.splits)
 
+    def bounds(self, other: "Form") -> bool:
+        """Whether its costs prove anything of the other's. One sample needs fewer copies than each of several does."""
+        return other.refines(self) and (other.size > 1 or self.size == 1)
+
 
 class Cuttable(Protocol):
     """A model in one form."""
@@ -92,7 +96,7 @@ class Forms:
             else:
                 costed = self.costed(form)
                 self.known[form] = Recomputation(costed.chain) if costed else None
-            self._least.clear()
+            self._least = {each: least for each, least in self._least.items() if not form.bounds(each)}
         return self.known[form]
 
     def whole(self, form: Form) -> Recomputation:
@@ -116,16 +120,14 @@ class Forms:
 
     def telling(self, form: Form, wanted: Collection[Form]) -> Form:
         """The form to cost next on the way to `form`. The smallest and the largest of one kind bound all that refine
-        them. So the unsplit kind comes first, then the least split along each of its axes, and then its own.
+        them. So the unsplit kind comes first, and then the least split along each of its axes.
         """
         kinds: dict[Hashable, list[Form]] = defaultdict(list)
         for each in sorted(wanted, key=lambda each: (math.prod(size for _, size in each.splits), each.size)):
-            if form.refines(each) and self.known.get(each, True):
+            if len(each.splits) < 2 and form.refines(each) and self.known.get(each, True):
                 kinds[each.kind].append(each)
-        by_axes = {
-            tuple(dict(forms[0].splits)): forms for forms in reversed(kinds.values()) if len(forms[0].splits) < 2
-        }
-        for forms in (*sorted(by_axes.values(), key=lambda forms: len(forms[0].splits)), kinds[form.kind]):
+        by_axes = {tuple(dict(forms[0].splits)): forms for forms in reversed(kinds.values())}
+        for forms in sorted(by_axes.values(), key=lambda forms: len(forms[0].splits)):
             ends = [forms[0], forms[-1]] if form.size > forms[0].size and len(forms) > 3 else forms[:1]
             if unknown := [each for each in ends if each not in self.known]:
                 return unknown[0]
@@ -135,19 +137,28 @@ class Forms:
         """From the known forms that it refines, if there are any.
 
         A micro-batch takes no less time than a smaller one, and no less for each sample than a larger one. A larger
-        group divides the arithmetic and the state by its size at best, and talks no less.
+        group divides the arithmetic and the state by its size at best, and talks no less. Waits along different
+        axes add up.
         """
         if form not in self._least:
             if own := self.known.get(form):
                 self._least[form] = Least(own.chain.totals, own, 1.0)
             else:
-                others = {other: model for other, model in self.known.items() if model and form.refines(other)}
+                others = {other: model for other, model in self.known.items() if model and other.bounds(form)}
                 self._least[form] = _least_from(others, form) if others else None
         return self._least[form]
 
 
 def _least_from(others: dict[Form, Recomputation], form: Form) -> Least:
-    least = Costs(np.max([_least_by(other, model.chain.totals, form).table for other, model in others.items()], axis=0))
+    bounds = {other: _least_by(other, model.chain.totals, form) for other, model in others.items()}
+    least = Costs(np.max([each.table for each in bounds.values()], axis=0))
+    along_one_axis = (
+        [each.communication for other, each in bounds.items() if dict(other.splits).keys() == {axis}]
+        for axis, _ in form.splits
+    )
+    if all(other.splits or not each.communication.any() for other, each in bounds.items()):
+        in_turn = sum(np.max(own, axis=0) for own in along_one_axis if own)
+        least.communication = np.maximum(least.communication, in_turn)
     least.forward += least.communication / 2
     least.backward += least.communication / 2
     near = max(others, key=lambda other: (other.devices, other.degree(EXPERT), other.size))

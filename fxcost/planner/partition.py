@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fxcost.planner.chain import Chain
+from fxcost.planner.chain import LARGE, Chain
 from fxcost.planner.costs import Costs, running_sum
 from fxcost.planner.pricing import OVERFLOW, Pricing
 from fxcost.planner.recomputation import RecomputeLevel
@@ -76,6 +76,8 @@ def balance(pricing: Pricing, positions: np.ndarray, thorough: bool) -> np.ndarr
     speeds = 1 / np.maximum(times[pricing.kinds, -1], 1e-30)
     path = _quantiles(np.diff(times[0, positions]), speeds)
     width = max(math.isqrt(STAGE_RANGES // events.stages), 24)
+    if len(chain) >= LARGE:  # equal blocks leave the best cuts near the even ones
+        width = max(width // 2, 20 if thorough else 14)
     others = np.zeros(events.stages)
     found = []
     for _ in range(6 if thorough else 2):

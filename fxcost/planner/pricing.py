@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fxcost.planner.chain import Chain
+from fxcost.planner.chain import Weights
 from fxcost.planner.costs import Costs, running_sum
 from fxcost.planner.events import Events
 from fxcost.planner.hosts import Hosts
@@ -34,7 +34,7 @@ class Cluster(NamedTuple):
     limits: tuple[int, ...]
     action_times: tuple[float, ...]  # each rank's seconds in the runtime itself, for each action
     link: Callable[[int, int], tuple[float, float]]
-    replicas: Callable[[Chain], Replicas]
+    replicas: Callable[[Weights], Replicas]
     tie: Callable[[int, int], float]  # the further seconds to sum a gradient of these bytes that so many ranks hold
     among_all: Callable[[int], float]  # the seconds to sum these bytes over all processes
     resident: int  # the bytes of the batch, which every rank holds
@@ -74,7 +74,7 @@ class Pricing:
         self.repeats = 1 - 1 / events.microbatches  # the share of backwards that add to earlier gradients
         pairs = zip(events.placement[:-1].tolist(), events.placement[1:].tolist(), strict=True)
         self.links = np.array([cluster.link(*pair) for pair in pairs]).reshape(-1, 2)
-        self.replicas = cluster.replicas(self.chain)
+        self.replicas = cluster.replicas(self.chain.weights)
         self.stage_replicas = self.replicas.at(events.placement[:, None])
         self._rank_replicas = self.replicas.at(np.arange(events.ranks)[:, None])
         self.action_times = np.array(cluster.action_times)[events.placement, None]

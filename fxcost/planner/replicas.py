@@ -79,7 +79,7 @@ class Replicas(NamedTuple):
         return self._with_rates(lambda rate: rate[ranks])
 
     def quickest(self) -> "Replicas":
-        return self._with_rates(np.min)
+        return self._with_rates(np.minimum.reduce)
 
     def _with_rates(self, pick: Callable[[np.ndarray], np.ndarray]) -> "Replicas":
         experts = self.expert_rates and Rates(*map(pick, self.expert_rates))

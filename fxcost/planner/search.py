@@ -4,7 +4,6 @@ A large model's exact memory takes seconds to simulate. So its estimate serves w
 listed, and only one that is to run is settled.
 """
 
-import functools
 import heapq
 import itertools
 import math
@@ -60,7 +59,11 @@ class Search:
 
     def best_loser(self, among: Among) -> Candidate | None:
         """About the fastest that fits, or else the nearest to fitting."""
-        promise = functools.partial(self._promise, tolerance=LOSERS_TOLERANCE)
+
+        def promise(trial: Trial) -> tuple[float, ...]:
+            is_costed = trial.shape.form in self.question.forms.known
+            return self._promise(trial, LOSERS_TOLERANCE * (1 if is_costed else 2))
+
         return self._first(lambda trial: among(trial.shape.cluster.layout), promise) or self.nearest(among)
 
     def fits(self) -> bool:

@@ -23,7 +23,7 @@ from fxcost.planner.choices import Choices
 from fxcost.planner.events import MAX_ACTIONS
 from fxcost.planner.fitting import SMALL, Candidate, correct_estimate, estimated, settle
 from fxcost.planner.floors import Bound, Variant, floor_of
-from fxcost.planner.forms import Form, Forms
+from fxcost.planner.forms import Form, Forms, Least
 from fxcost.planner.patterns import ONE_BY_ONE, PATTERNS, WITH_SPLIT_BACKWARD, Pattern
 from fxcost.planner.pricing import Cluster, Estimate, Pricing
 
@@ -119,12 +119,14 @@ class Trial:
 class SharingTrial(Trial):
     REFINEMENTS_LEFT = 5
 
-    forms_known: int = -1  # when its bound was worked out
+    least: Least | None = None  # that its bound comes from
+    is_bounded: bool = False
 
     @property
     def needs_a_trace(self) -> bool:
-        forms = self.question.forms
-        return self.shape.form not in forms.known and self.forms_known == len(forms.known)
+        """Whether the forms that are known have nothing more to tell of it."""
+        forms, form = self.question.forms, self.shape.form
+        return self.is_bounded and form not in forms.known and forms.least(form) is self.least
 
     def refined(self) -> Iterator[Trial]:
         """Each form that is costed firms up the bounds of the others, so most are never costed."""
@@ -133,9 +135,10 @@ class SharingTrial(Trial):
             forms.model(forms.telling(shape.form, question.wanted))
         if shape.form in forms.known and not forms.known[shape.form]:
             return
-        bound = question.floor(shape, variants := question.variants(shape))
+        least, variants = forms.least(shape.form), question.variants(shape)
+        bound = self.bound if least is self.least else question.floor(shape, variants)
         if shape.form not in forms.known or bound > self.bound:
-            yield SharingTrial(question, shape, max(bound, self.bound), len(forms.known))
+            yield SharingTrial(question, shape, max(bound, self.bound), least, is_bounded=True)
         else:
             yield from (ScheduleTrial(question, shape, question.floor(shape, [each]), each) for each in variants)
 

@@ -50,6 +50,7 @@ class Recipe:
     passes: tuple[Pass, ...] = ()
     costing: Costing | None = None  # None for a graph that is to run, on the device that the model is on
     notes: tuple[str, ...] = ()  # to warn of with the result
+    joins_chunks: bool = False  # whether a loop over chunks of tokens is traced as one turn
     groups_experts: bool = False  # whether a loop over experts is made one call. It is, if a pass is to split them
     expert_imbalance: float = USUAL_IMBALANCE
 

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import fx
@@ -10,11 +10,12 @@ from torch import fx
 from fxcost.capture.graph_tapes import is_current, tape_of
 from fxcost.capture.model_tapes import record
 from fxcost.errors import FxcostWarning, TraceError, UsageError
-from fxcost.ir import annotations
+from fxcost.ir import annotations, trees
 from fxcost.ir.tape import Tape
 from fxcost.passes import BackwardCost, CountFlops, EstimateMemory, EstimateTime, ShardExperts
 from fxcost.passes.shape_prop import backend_of, graph_with_shapes, label_shapes, shapes
 from fxcost.recipe.changes import GraphSummary
+from fxcost.recipe.chunk_loops import without_chunk_loops
 from fxcost.recipe.expert_loops import with_loops_as_calls
 from fxcost.recipe.options import Costing, Model, Recipe
 from fxcost.recipe.rewrites import Pass, name_of, run_pass
@@ -54,7 +55,7 @@ def warn_of(tape: Tape) -> None:
 
 def traced(model: Model, example: Example, recipe: Recipe, as_eager: bool = False, may_end_early: bool = False) -> Tape:
     args, kwargs, target = example
-    as_written = functools.partial(
+    tracing: Callable[[], Tape] = functools.partial(
         record,
         model,
         args,
@@ -69,7 +70,10 @@ def traced(model: Model, example: Example, recipe: Recipe, as_eager: bool = Fals
         may_end_early=may_end_early,
     )
     groups = recipe.groups_experts or any(isinstance(each, ShardExperts) for each in recipe.passes)
-    tape = with_loops_as_calls(as_written) if groups else as_written()
+    if recipe.joins_chunks:
+        samples = {length for tensor in trees.flatten(example).tensors for length in tensor.shape[:1]}
+        tracing = functools.partial(without_chunk_loops, tracing, samples)
+    tape = with_loops_as_calls(tracing) if groups else tracing()
     tape.warnings += recipe.notes
     if empty := [value for value in tape.inputs[:1] if value.spec.shape[:1] == (0,)]:
         raise UsageError(f"The batch is empty: {empty[0].name} is {empty[0].spec}. Give at least one sample.")

@@ -119,12 +119,12 @@ class Layout:
         groups = {name: (mesh.size(axis), mesh.size(*later[axis])) for name, (mesh, axis) in views.items()}
         return {name: group for name, group in groups.items() if group[0] > 1}
 
-    @property
+    @functools.cached_property
     def shards(self) -> int:
         """Into how many parts the state is divided."""
         return self.dense_mesh.size(SHARD)
 
-    @property
+    @functools.cached_property
     def splits(self) -> dict[str, int]:
         """The sizes of the axes along which a pass splits the graph."""
         return self.mesh.long(*GRAPH_AXES) | self.expert_mesh.long(EXPERT)

@@ -1,5 +1,6 @@
 """The layout that an expert would pick: one with more moving parts must win by more than the comparison can be off."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,6 +20,7 @@ class Pick(NamedTuple):
     fastest: Candidate  # which may be the same
 
 
+@functools.lru_cache(maxsize=4096)
 def parts_of(layout: Layout) -> Parts:
     return traits_of(layout, fused=False)
 

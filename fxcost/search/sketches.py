@@ -73,6 +73,9 @@ class Sketches:
             self._short[whole] = self._abridged(whole)
         if size == whole or not (largest := self._traced.get(whole)):
             return self._short.get(size)
+        # Models take short cuts for one sample. Of the other sizes the smallest is the likeliest to be costed whole.
+        if size > (smallest := next(each for each in range(2, whole + 1) if whole % each == 0)):
+            self._at(smallest)
         args, kwargs, target = self._inputs.part(0, size).tree
         given = [*args, *kwargs.values(), target][: len(largest.tape.arguments)]
         for other, short in self._traced.items():

@@ -9,6 +9,7 @@ from fxcost.capture.inputs import Inputs
 from fxcost.errors import GuardError, NotExact, TraceError, UsageError
 from fxcost.exactness.separation import Separation
 from fxcost.hardware.device import Device
+from fxcost.ir import collector
 from fxcost.passes import EstimateTime
 from fxcost.passes.partition_stages import costed_ops, follow_stages, has_stages
 from fxcost.planner.chain import Chain, MeetingCost
@@ -72,7 +73,11 @@ class Tracings:
 
     def sketch(self, form: Form) -> Chain | None:
         """None where the model has to be costed whole."""
-        return None if self.proofs or form in self.traced else self._sketches.chain(form)
+        if self.proofs or form in self.traced:
+            return None
+        if chain := self._sketches.chain(form):
+            collector.sweep()  # its graphs
+        return chain
 
     def following_the_passes(self, choices: Choices, forms: Sequence[Form]) -> Choices:
         """A pass that gives nodes their stages has chosen the cuts. No such model is sketched."""

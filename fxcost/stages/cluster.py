@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from fxcost.hardware.collectives import Collective, collective_time
 from fxcost.hardware.device import Device, factors_of
 from fxcost.hardware.links import link_between
-from fxcost.planner.chain import Chain, Unit
+from fxcost.planner.chain import Unit, Weights
 from fxcost.planner.hosts import Hosts
 from fxcost.planner.offloading import HostLink
 from fxcost.planner.pricing import Cluster
@@ -22,6 +21,7 @@ from fxcost.records.mesh import AXES, REPLICATE, SHARD, Mesh
 
 COMMUNICATOR = 600_000_000  # bytes. NCCL's have measured 0.5 to 0.7 GB (NVIDIA/nccl, issue 964)
 _COPY_EFFICIENCY = 0.7  # of the memory's bandwidth, in the strided copies into and out of a collective's buffer
+_Calls = tuple[tuple[float, int], ...]  # sizes in bytes, each with how many calls have it
 _Figure = TypeVar("_Figure")
 
 
@@ -64,8 +64,8 @@ def cluster_of(
         return found.latency, 1 / found.bandwidth
 
     @functools.cache
-    def rate(collective: Collective, view: Mesh, axis: str, sizes: tuple[tuple[float, int], ...]) -> np.ndarray:
-        """[rank]: the seconds for a byte, where there are so many calls of each size."""
+    def rate(collective: Collective, view: Mesh, axis: str, sizes: _Calls) -> np.ndarray:
+        """[rank]: the seconds for a byte."""
         if view.size(axis) == 1 or not sizes:
             return np.zeros(len(devices))
         distinct, counts = np.array(sizes, float).T
@@ -79,31 +79,44 @@ def cluster_of(
         alike = math.lcm(stride, view.per_machine)
         return np.array([seconds(kind, at * stride % alike) for at, kind in enumerate(numbers)]) / (distinct @ counts)
 
-    def rates(view: Mesh, weights: Iterable[float], grads: Iterable[float], summed: Iterable[float]) -> Rates:
-        def calls(sizes: Iterable[float]) -> tuple[tuple[float, int], ...]:
-            return tuple(Counter(filter(None, sizes)).items())
+    @functools.cache
+    def of_the_devices() -> dict[str, np.ndarray]:
+        processes = min(mesh.per_machine, mesh.world_size)
+        return {
+            "copying": np.array(by_rank(lambda device: 1 / (_COPY_EFFICIENCY * device.bandwidth))),
+            "contention": np.array(by_rank(lambda device: min(factors_of(device)["contention"], 1.0))),
+            "host_link": np.array(by_rank(lambda device: 1 / device.host_link_bandwidth)),
+            "host": np.array(by_rank(lambda device: processes / device.host_optimizer_bandwidth)),
+        }
 
+    def rates(view: Mesh, weights: _Calls, grads: _Calls, summed: _Calls) -> Rates:
         return Rates(
-            gather=rate("all-gather", view, SHARD, calls(weights)),
-            scatter=rate("reduce-scatter", view, SHARD, calls(grads)),
-            summing=rate("all-reduce", view, REPLICATE, calls(summed)) / view.size(SHARD),
-            copying=np.array(by_rank(lambda device: 1 / (_COPY_EFFICIENCY * device.bandwidth))),
-            contention=np.array(by_rank(lambda device: min(factors_of(device)["contention"], 1.0))),
-            host_link=np.array(by_rank(lambda device: 1 / device.host_link_bandwidth)),
-            host=min(mesh.per_machine, mesh.world_size) / np.array(by_rank(lambda each: each.host_optimizer_bandwidth)),
+            gather=rate("all-gather", view, SHARD, weights),
+            scatter=rate("reduce-scatter", view, SHARD, grads),
+            summing=rate("all-reduce", view, REPLICATE, summed) / view.size(SHARD),
+            **of_the_devices(),
         )
 
     @functools.cache
-    def replicas(chain: Chain) -> Replicas:
+    def replicas(weights: Weights) -> Replicas:
         """Plain replicas make one all-reduce for each gradient, and shards one collective for each unit."""
-        weights, grads, expert_weights, expert_grads = np.array(chain.units, float).T
-        block, experts = max(chain.units[1:], default=Unit(0, 0)), None
-        if layout.expert_parallel > 1:
-            view = layout.expert_mesh
-            experts = rates(view, expert_weights, expert_grads, expert_grads / view.size(SHARD))
-            weights, grads = weights - expert_weights, grads - expert_grads
-        dense = rates(mesh, weights, grads, grads / shards if layout.sharding.divides else chain.gradients)
-        return Replicas(dense, block, shards, layout.sharding, experts, layout.expert_mesh.size(SHARD))
+
+        def calls(size: Callable[[Unit], float]) -> _Calls:
+            return tuple((size(unit), count) for unit, count in weights.units if size(unit))
+
+        view, is_split, experts = layout.expert_mesh, layout.expert_parallel > 1, None
+        if is_split:
+            summed = calls(lambda unit: unit.expert_grads / view.size(SHARD))
+            experts = rates(
+                view, calls(lambda unit: unit.expert_weights), calls(lambda unit: unit.expert_grads), summed
+            )
+        gathered = calls(lambda unit: unit.weights - is_split * unit.expert_weights)
+        grads = calls(lambda unit: unit.grads - is_split * unit.expert_grads)
+        summed = (
+            tuple((size / shards, count) for size, count in grads) if layout.sharding.divides else weights.gradients
+        )
+        dense = rates(mesh, gathered, grads, summed)
+        return Replicas(dense, weights.largest_block, shards, layout.sharding, experts, view.size(SHARD))
 
     @functools.cache
     def tie(nbytes: int, holders: int) -> float:

@@ -52,6 +52,7 @@ class Retracer:
         self.recipe = Recipe(
             autocast=getattr(torch, plan.autocast) if plan.autocast else None,
             opaque=(*plan.opaque, *(each for each in recipe.opaque if isinstance(each, type))),
+            joins_chunks=True,
             groups_experts=any(op.op == EXPERT_LOOP for op in plan.report.ops),
             passes=tuple(
                 keeping_to(plan.layout, as_planned(each, plan.report.ops)) for each in self._passes(recipe, passes)

@@ -1,9 +1,12 @@
 """Undoing a loop over chunks of tokens, as in `cat([f(each) for each in x.split(n)])`.
 
-Models write that to bound a temporary. The chunks would cut across the devices' shares, which are smaller anyway.
+Models write that to bound a temporary. The chunks would cut across micro-batches and devices' shares.
 """
 
+from fxcost.ir.effects import Effect
+from fxcost.ir.signatures import Signature
 from fxcost.ir.tape import Step, Tape, Value
+from fxcost.probing.known_effects import known_effects
 from fxcost.probing.rewriting import Draft, with_steps
 from fxcost.sharding.placements import SAME, Cut, Split
 from fxcost.sharding.steps import follow_step
@@ -13,13 +16,18 @@ _LONGEST_BODY = 32  # steps
 
 
 def without_chunks(tape: Tape) -> Tape:
-    structure, replaced = Structure(tape), dict[Step, list[Step]]()
-    for step in (each for each in tape.steps if each.op == "cat" and len(each.inputs) > 1):
-        replaced |= _in_one_go(step, structure)
+    replaced = {step: new for loop in loops_in_one_go(tape) for step, new in loop.items()}
     return with_steps(tape, replaced) if replaced else tape
 
 
-def _in_one_go(joining: Step, structure: Structure) -> dict[Step, list[Step]]:
+def loops_in_one_go(tape: Tape) -> list[dict[Step, list[Step]]]:
+    """For each loop, its steps with what takes their place: nothing, but for the one that joins the chunks."""
+    structure, effects = Structure(tape), known_effects()
+    joins = (step for step in tape.steps if step.op == "cat" and len(step.inputs) > 1)
+    return [loop for step in joins if (loop := _in_one_go(step, structure, effects))]
+
+
+def _in_one_go(joining: Step, structure: Structure, effects: dict[Signature, Effect]) -> dict[Step, list[Step]]:
     """Empty unless every chunk goes through the same steps, which take each row by itself."""
     parts, result = joining.inputs, joining.outputs[0]
     if sum(part.spec.shape[0] for part in parts if part.spec.shape) != result.spec.shape[0]:
@@ -44,7 +52,7 @@ def _in_one_go(joining: Step, structure: Structure) -> dict[Step, list[Step]]:
         given = tuple(SAME if new is old else Split(0) for new, old in zip(inputs, step.inputs, strict=True))
         if set(follow_step(step.effect, given, Cut(parts[0].spec.shape[0])).results) != {Split(0)}:
             return {}
-        draft = Draft(step, autocast=True)
+        draft = Draft(step, autocast=True, effects=effects)
         try:
             outputs = draft.add(step.func, step.effect.signature.arguments, inputs)
         except RuntimeError:  # its arguments hold the length of a chunk
