@@ -1,7 +1,8 @@
 """The errors and warnings that fxcost raises. Each message names the cause and the remedy."""
 
 import difflib
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 
 
 class FxcostError(Exception):
@@ -33,7 +34,25 @@ class PlanError(FxcostError, ValueError):
 
 
 class DoesNotFit(PlanError):
-    """Every plan needs more memory than a device or its host has."""
+    """Every plan needs more memory than a device or its host has.
+
+    Each of its remedies takes a search of its own, so they are planned only once the message is read.
+    """
+
+    def __init__(self, refusal: str, remedies: Iterable[str] = ()) -> None:
+        super().__init__(refusal)
+        self._lines: Iterator[str] = itertools.chain([refusal], remedies)
+
+    def lines(self) -> Iterator[str]:
+        """Those of the message, each as soon as it is known."""
+        self._lines, lines = itertools.tee(self._lines)
+        return iter(lines)
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (str(self),)
 
 
 class NotExact(PlanError):

@@ -160,9 +160,8 @@ def plan_over(
     choices: Choices,
     recipe: Recipe,
     exact: bool,
-    lists_remedies: bool = True,
 ) -> Plan:
-    """`devices` has one entry for each rank, or one for all. Listing what would fit takes a search for each remedy."""
+    """`devices` has one entry for each rank, or one for all."""
     recipe = dataclasses.replace(recipe.as_compiled(model), joins_chunks=True, groups_experts=True)
     model, degrees = as_callable(model), _with_the_passes_degree(degrees, recipe)
     degrees = _as_the_devices_allow(degrees, devices)
@@ -171,7 +170,7 @@ def plan_over(
     try:
         searched, exactness = choose(*question)
     except DoesNotFit as error:
-        raise DoesNotFit(f"{error}{what_would_fit(question) if lists_remedies else ''}") from None
+        raise DoesNotFit(str(error), what_would_fit(question)) from None
     search, tracings, found = searched
     form, (graph_module, costed, _) = searched.winner
     layout = found.candidates[0].pricing.cluster.layout

@@ -14,12 +14,14 @@ from fxcost.capture.quantised import form_of
 from fxcost.costs.memory.optimizers import Optimizer
 from fxcost.errors import FxcostError
 from fxcost.hardware.device import Device
+from fxcost.ir import collector
 from fxcost.ir.batches import map_tensors, tensors_of
 from fxcost.models.adapting import as_requested
 from fxcost.models.request import Request, Workload
 from fxcost.planner.choices import Choices
 from fxcost.planner.fitting import Candidate
 from fxcost.planner.meshes import MAX_DEVICES, Degrees
+from fxcost.probing.known_effects import sharing_effects
 from fxcost.recipe.options import Model, Recipe
 from fxcost.records.layout import OFFLOADS, OPTIMIZER, WEIGHTS
 from fxcost.records.units import format_seconds
@@ -55,16 +57,17 @@ class Question(NamedTuple):
 _Tries = Iterator[tuple[Question, Callable[[Candidate], str]]]  # each with the words for it, the mildest first
 
 
-def what_would_fit(question: Question) -> str:
-    """A line for each kind of remedy that would do alone, those that give up the least first. Empty if none would."""
-    lines = []
-    with warnings.catch_warnings(action="ignore"):
-        for tries in (_offloading, _smaller_optimizer, _lora, _shorter_sequence, _more_devices):
-            for changed, words in tries(question):
-                if found := changed.answer():
-                    lines.append(f"\n  {words(found)}: {format_seconds(found.step_time)} a step")
-                    break
-    return "".join(["\nEach of these would fit:", *lines]) if lines else ""
+def what_would_fit(question: Question) -> Iterator[str]:
+    """A heading, and a line for each kind of remedy that would do alone, those that give up the least first."""
+    heading = ["Each of these would fit:"]
+    for tries in (_offloading, _smaller_optimizer, _lora, _shorter_sequence, _more_devices):
+        with warnings.catch_warnings(action="ignore"), collector.paused(), sharing_effects():
+            answers = ((words, found) for changed, words in tries(question) if (found := changed.answer()))
+            words, found = next(answers, (None, None))
+        if words and found:
+            yield from heading
+            heading = []
+            yield f"  {words(found)}: {'' if found.sizes else 'about '}{format_seconds(found.step_time)} a step"
 
 
 def _saying(text: str) -> Callable[[Candidate], str]:
@@ -95,7 +98,8 @@ def _smaller_optimizer(question: Question) -> _Tries:
     for name in _SMALLER_OPTIMIZERS[first:]:
         changed = dataclasses.replace(costing, optimizer=Optimizer(name, master_weights=own.master_weights))
         recipe = dataclasses.replace(question.recipe, costing=changed)
-        yield question._replace(recipe=recipe, tracings=None), _saying(f"the optimizer {name}")
+        tracings = question.tracings and question.tracings.costed_by(recipe)
+        yield question._replace(recipe=recipe, tracings=tracings), _saying(f"the optimizer {name}")
 
 
 def _lora(question: Question) -> _Tries:
@@ -120,14 +124,17 @@ def _shorter_sequence(question: Question) -> _Tries:
     if tokens.dim() != 2 or axis is None or tokens.dtype not in (torch.int32, torch.int64):
         return
     whole = tokens.shape[1 - axis]
-    for length in (whole >> count for count in range(1, _HALVINGS + 1) if whole >> count >= _SHORTEST):
 
-        def cut(tensor: torch.Tensor, batch: int | None, length: int = length) -> torch.Tensor:
+    def of_length(length: int) -> Question:
+        def cut(tensor: torch.Tensor, batch: int | None) -> torch.Tensor:
             kept = (slice(length if size == whole and at != batch else None) for at, size in enumerate(tensor.shape))
             return tensor[tuple(kept)].contiguous()
 
-        inputs = Inputs(map_tensors(cut, tree, dims), dims)
-        yield question._replace(inputs=inputs, tracings=None), _saying(f"sequences of {length:,} tokens")
+        return question._replace(inputs=Inputs(map_tensors(cut, tree, dims), dims), tracings=None)
+
+    lengths = [whole >> count for count in range(1, _HALVINGS + 1) if whole >> count >= _SHORTEST]
+    if lengths and of_length(lengths[-1]).answer():  # often the weights alone are too large
+        yield from ((of_length(length), _saying(f"sequences of {length:,} tokens")) for length in lengths)
 
 
 def _more_devices(question: Question) -> _Tries:

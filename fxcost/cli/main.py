@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import fxcost
 from fxcost.cli.overwriting import refuse_overwriting_inputs
-from fxcost.errors import FxcostError, FxcostWarning
+from fxcost.errors import DoesNotFit, FxcostError, FxcostWarning
 from fxcost.render.text import printable
 
 _COMMANDS = {
@@ -71,9 +71,21 @@ def main(argv: Sequence[str] | None = None) -> int:
             if isinstance(error, KeyboardInterrupt):
                 _say("interrupted")
                 return 130
+            if isinstance(error, DoesNotFit):
+                return _refuse(error)
             unexpected = f"{type(error).__name__}: {error}. Run again with --debug to see where."
             _say(f"error: {error if isinstance(error, FxcostError) else unexpected}")
             return 1
+
+
+def _refuse(error: DoesNotFit) -> int:
+    """The refusal comes at once, and each remedy when it has been planned."""
+    lines = error.lines()
+    _say(f"error: {next(lines)}")
+    with contextlib.suppress(KeyboardInterrupt):
+        for line in lines:
+            print(printable(line), file=sys.stderr)
+    return 1
 
 
 def _without_outputs(argv: Sequence[str]) -> str:

@@ -106,7 +106,7 @@ def _as_given(args: argparse.Namespace) -> "tuple[Plan, str]":
     from fxcost.cli.workload import load_workload
 
     work = load_workload(args, batch=default_batch(args))
-    plan = make_plan(args, work, lists_remedies=True)
+    plan = make_plan(args, work)
     _note_padding(plan, args, work)
     return plan, ""
 
@@ -206,7 +206,7 @@ def default_batch(args: argparse.Namespace) -> int:
     return count * (degrees.data_parallel or devices) if count else 4 * devices
 
 
-def make_plan(args: argparse.Namespace, work: "Workload | None", lists_remedies: bool = False, **given: Any) -> "Plan":
+def make_plan(args: argparse.Namespace, work: "Workload | None", **given: Any) -> "Plan":
     """Without `work`, the model is built on the meta device. `given` adds to the costing options."""
     from fxcost.api.planning import devices_of, plan_over
     from fxcost.capture.inputs import Inputs
@@ -220,7 +220,7 @@ def make_plan(args: argparse.Namespace, work: "Workload | None", lists_remedies:
     work = work or load_workload(args, batch=default_batch(args))
     warn_of_frozen_weights(work)
     inputs = Inputs.given(work.args, work.kwargs, None, 0)
-    plan = plan_over(degrees, work.model, inputs, devices, choices, recipe, not args.inexact, lists_remedies)
+    plan = plan_over(degrees, work.model, inputs, devices, choices, recipe, not args.inexact)
     plan._record = dataclasses.replace(plan._record, report=as_asked(plan._record.report, work, args))
     return plan
 

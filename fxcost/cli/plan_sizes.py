@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from fxcost.cli import options
-from fxcost.errors import NotExact, PlanError
+from fxcost.errors import DoesNotFit, NotExact, PlanError
 
 if TYPE_CHECKING:
     from fxcost.api.plan import Plan
@@ -41,7 +41,8 @@ def run_several(runs: Sequence[argparse.Namespace], plan_of: Callable[[argparse.
         try:
             outcome = plan_of(each)._record
         except PlanError as error:
-            points.append(PlanPoint(each.cluster, each.batch, each.seq, None, str(error)))
+            refusal = next(error.lines()) if isinstance(error, DoesNotFit) else str(error)  # without the remedies
+            points.append(PlanPoint(each.cluster, each.batch, each.seq, None, refusal))
         else:
             points.append(PlanPoint(each.cluster, each.batch, each.seq, outcome))
     if not any(point.plan for point in points):

@@ -119,6 +119,13 @@ def estimated(pricing: Pricing, cuts: np.ndarray, split: str) -> Candidate:
     return Candidate(pricing, tuple(cuts[:, 0].tolist()), prices, options, [], rank_peaks.tolist(), split, host_peaks)
 
 
+def has_room_to_spare(candidate: Candidate) -> bool:
+    """Whether it would fit even if its estimate of memory were somewhat low, since it could recompute more."""
+    pricing, cuts = candidate.pricing, np.array(candidate.cuts)[:, None]
+    leanest = np.min([pricing.estimated_peaks(cuts, candidate.prices, level) for level in pricing.levels], axis=0)
+    return candidate.shortfall <= 0 and bool((NEAR * leanest[:, 0] <= pricing.limits).all())
+
+
 def correct_estimate(candidate: Candidate) -> None:
     """Shift each rank's estimate of memory so that it gives this candidate's exact peak at its recomputation."""
     pricing = candidate.pricing

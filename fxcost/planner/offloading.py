@@ -20,7 +20,7 @@ SEGMENTS = 8  # of a model without repeated blocks
 MOST_BASES = 12  # ways to recompute, on which a stage's ways to offload are built
 STEPS = 6  # between sending what the first segment saves, and what all do
 NEGLIGIBLE = 0.02  # of its segment's largest tensor, below which one is not worth a copy of its own
-_ROUNDING = 1.1  # the ratio between neighbouring sizes of a host's room
+_ROUNDING = 1.2  # the ratio between neighbouring sizes of a host's room
 
 
 class HostLink(NamedTuple):

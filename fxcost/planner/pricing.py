@@ -116,8 +116,10 @@ class Pricing:
     def levels(self) -> list[RecomputeLevel]:
         if not (self.offloading and self.cluster.hosts):
             return self.recomputation.levels_for(self.recompute)
-        events = self.events
-        rooms = self.cluster.hosts.rooms - self.replicas.lasting_on_host(self.chain.totals[0]) / events.ranks
+        events, replicas = self.events, self.replicas
+        has_grads = replicas.sharding.regathers and events.microbatches > 1  # beside the next activations
+        state = (replicas.host_state if has_grads else replicas.lasting_on_host)(self.chain.totals[0])
+        rooms = self.cluster.hosts.rooms - state / events.ranks
         waiting = self.in_flight[events.stages_of].mean(axis=1)
         return self.offloading.levels(self.recompute, float((rooms / waiting).sum()))
 

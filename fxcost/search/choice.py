@@ -48,7 +48,7 @@ def choose(
     tracings: Tracings | None = None,
     explains: bool = True,
 ) -> tuple[Searched, Exactness]:
-    """`tracings` are those that an earlier search has made. Unless it `explains`, only the winner is looked for."""
+    """`tracings` are those that an earlier search has made. Unless it `explains`, a large model's winner is rough."""
     resident = sum({id(tensor): tensor.nbytes for tensor, _ in tensors_of(inputs.tree)}.values())
     kinds, proofs = list(dict.fromkeys(devices)), Proofs(model, inputs, recipe, exact)
 
@@ -74,8 +74,8 @@ def choose(
         is_possible = not reasons or (not exact and not proofs.check(form, True).reasons)
         return searched, Exactness(exact, reasons, is_possible)
 
-    first, second = tracings or Tracings(model, inputs, kinds, recipe), Tracings(model, inputs, kinds, recipe, proofs)
-    second.tapes = first.tapes
+    first = tracings or Tracings(model, inputs, kinds, recipe)
+    second = Tracings(model, inputs, kinds, recipe, proofs, first.tapes)
     try:
         plain = run(first)
     except TraceError:  # a loss of the whole batch may fail on every micro-batch

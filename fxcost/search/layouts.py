@@ -11,7 +11,7 @@ from fxcost.costs.time.error import OFFLOADED, comparison_error
 from fxcost.errors import DoesNotFit, UsageError
 from fxcost.hardware.device import Device
 from fxcost.planner.choices import Choices
-from fxcost.planner.fitting import Candidate, settle
+from fxcost.planner.fitting import Candidate, has_room_to_spare, settle
 from fxcost.planner.forms import Forms
 from fxcost.planner.making import with_best_schedule
 from fxcost.planner.meshes import CONTEXT_FAMILY, FAMILIES, MAX_DEVICES, Degrees, family_of
@@ -62,19 +62,17 @@ class MeshSearch:
             raise _indivisible(self._batch, fewest, self.choices.microbatches, degrees)
         self.choices = self._tracings.following_the_passes(self.choices, [shape.form for shape in shapes])
         search = Search(self._forms, self.choices, shapes, progress)
+        if not explains:
+            return Found([self._any_that_fits(degrees, search)], [], "", "")
         picked = pick(search, self._devices[0])
         if degrees.offload is None:
             search, picked = self._with_offloading(degrees, search, picked, progress)
         if picked is None:
-            if not (explains or search.fits()):
-                raise DoesNotFit("No plan fits in memory.")
             nearest = last_resort(search, functools.partial(self._remedy, degrees))
             picked = Pick(nearest, nearest)
         named, fastest = picked
         others = [] if degrees.whole_cluster else search.runners_up(named, RUNNERS_UP)
         chosen, *others = with_best_schedule([named, *others], self.choices)[: 1 + RUNNERS_UP]
-        if not explains:
-            return Found([chosen], [], "", "")
         if degrees.whole_cluster:
             others, families = [], _best_of_each_family(search, chosen, fastest)
             advice = self._what_the_batch_rules_out(layouts, chosen)
@@ -85,6 +83,18 @@ class MeshSearch:
             )
         reason = reason_for(search, chosen, [*others, *families], self._devices[0])
         return Found([chosen, *others], families, reason, advice)
+
+    def _any_that_fits(self, degrees: Degrees, search: Search) -> Candidate:
+        """The pick, or for a large model about the fastest. Only what fits in no other way is offloaded."""
+        if not search.fits() and degrees.offload is None:
+            search = Search(self._forms, self.choices, self._offloading_shapes(degrees))
+        if not search.fits():
+            raise DoesNotFit("No plan fits in memory.")
+        if self._forms.large and (rough := search.best_loser(lambda _: True)) and has_room_to_spare(rough):
+            return rough
+        picked = pick(search, self._devices[0])
+        found = picked.chosen if picked else last_resort(search, lambda _: "")
+        return with_best_schedule([found], self.choices)[0]
 
     def _with_offloading(
         self, degrees: Degrees, search: Search, picked: Pick | None, progress: Callable[[float], None]

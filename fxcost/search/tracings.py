@@ -35,7 +35,13 @@ class Tracings:
     """The model may refuse some sizes, as BatchNorm does 1. With `proofs`, the graphs are those that train exactly."""
 
     def __init__(
-        self, model: Model, inputs: Inputs, kinds: Sequence[Device], recipe: Recipe, proofs: Proofs | None = None
+        self,
+        model: Model,
+        inputs: Inputs,
+        kinds: Sequence[Device],
+        recipe: Recipe,
+        proofs: Proofs | None = None,
+        tapes: Tapes | None = None,
     ) -> None:
         self.proofs = proofs
         self._model = model
@@ -47,7 +53,7 @@ class Tracings:
         self._cuts: tuple[str, ...] | None = None  # those that the recipe's passes have set
         self.traced: dict[Form, Tracing] = {}
         self._refused: dict[Form, Exception] = {}
-        self.tapes = Tapes(model, inputs, recipe)
+        self.tapes = tapes or Tapes(model, inputs, recipe)
         self._sketches = Sketches(self.tapes, inputs, recipe, self._timers)
 
     def costed(self, form: Form) -> CostedOps | None:
@@ -96,6 +102,10 @@ class Tracings:
         other = Tracings(self._model, self._inputs, self._kinds, self._recipe)
         other.tapes.keeps_checkpoints = False
         return other
+
+    def costed_by(self, recipe: Recipe) -> "Tracings":
+        """The same traces under a recipe that differs only in how it costs them."""
+        return Tracings(self._model, self._inputs, self._kinds, recipe, tapes=self.tapes)
 
     def notes(self, chosen: Form) -> list[str]:
         """Why the whole batch goes in one piece, where the model refused every smaller one."""
