@@ -41,7 +41,7 @@ def following(chunking: Chunking) -> Iterator[Chunking]:
 def split(recorder: Recorder, func: Func, *args: Any, **kwargs: Any) -> object:
     chunking, (rows, length, *rest) = _chunking.get(), (*args, None)
     is_by_rows = kwargs.get("dim", rest[0] if rest else 0) in (0, None) and type(length) is int
-    if not (chunking and is_by_rows and rows.ndim and 1 < length < len(rows)) or len(rows) in chunking.samples:
+    if not (chunking and is_by_rows and rows.ndim and length > 1) or len(rows) in chunking.samples:
         return recorder.call(func, args, kwargs)
     if recorder.place() in chunking.whole:
         return (rows,)

@@ -23,7 +23,7 @@ def without_chunks(tape: Tape) -> Tape:
 def loops_in_one_go(tape: Tape) -> list[dict[Step, list[Step]]]:
     """For each loop, its steps with what takes their place: nothing, but for the one that joins the chunks."""
     structure, effects = Structure(tape), known_effects()
-    joins = (step for step in tape.steps if step.op == "cat" and len(step.inputs) > 1)
+    joins = (step for step in tape.steps if step.op == "cat")
     return [loop for step in joins if (loop := _in_one_go(step, structure, effects))]
 
 
@@ -71,7 +71,7 @@ def _source(value: Value, count: int) -> Value | None:
     step = value.producer
     if step is None or step.op not in ("split", "chunk") or len(step.outputs) != count:
         return None
-    return step.inputs[0] if value.spec.shape[0] < step.inputs[0].spec.shape[0] else None
+    return step.inputs[0] if value.spec.shape[1:] == step.inputs[0].spec.shape[1:] else None
 
 
 def _body(result: Value, number: int, count: int, structure: Structure) -> list[Step]:

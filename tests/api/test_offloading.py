@@ -1,5 +1,6 @@
 """Planning with the host: what is chosen, what it is said to cost, and what is refused."""
 
+import pickle
 import re
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import transformers
 
 import fxcost
+from fxcost.api.remedies import Question
 from fxcost.errors import PlanError, UsageError
 from fxcost.models.loading import load_model
 from fxcost.models.request import Request
@@ -118,6 +120,18 @@ def test_each_remedy_that_is_listed_fits_at_its_step_time():
     offload = re.search(r"offload='(.*)'", listed[0][0])[1]
     changes = {"offload": offload}, {"optimizer": "adamw-8bit"}, {"lora": True}, {"seq": 1024}, {"cluster": "2xh100"}
     assert [time for _, time in listed] == [format_seconds(plan(memory_limit=limit, **c).step_time) for c in changes]
+
+
+def test_remedies_are_planned_once_and_only_when_they_are_read(monkeypatch):
+    asked, answer = [], Question.answer
+    monkeypatch.setattr(Question, "answer", lambda question: asked.append(question) or answer(question))
+    plan = planner(ratios=(1,), batch=1)[0]
+    with pytest.raises(PlanError) as caught:
+        plan(ranks=1, memory_limit=0.9 * plan(ranks=1, recompute="full").peak_memory[0])
+    assert not asked
+    message, searches = str(caught.value), len(asked)
+    assert "\nEach of these would fit:\n  offloading" in message
+    assert str(pickle.loads(pickle.dumps(caught.value))) == message and len(asked) == searches
 
 
 @pytest.mark.sweep

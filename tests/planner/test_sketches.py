@@ -1,6 +1,7 @@
 """A model costed from a few of its equal blocks, against the same model costed whole."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ import transformers
 import fxcost
 from fxcost.capture.inputs import Inputs
 from fxcost.hardware.catalogue import resolve_device
+from fxcost.models.loading import load_model
+from fxcost.models.request import Request
 from fxcost.planner.costs import Costs
-from fxcost.planner.forms import Form
+from fxcost.planner.forms import Form, Forms
 from fxcost.planner.tiling import tiled
 from fxcost.recipe.options import Recipe
 from fxcost.search import sketches
@@ -124,3 +127,26 @@ def test_a_false_sketch_is_found_out(monkeypatch):
     plan, options = planner([4] * 14, batch=4)[0], {"ranks": 2, "schedule": "1f1b"}
     monkeypatch.setattr(sketches, "tiled", too_quick)
     assert plan(**options)._record == plan_without_sketches(monkeypatch, plan, **options)._record
+
+
+def test_a_form_takes_no_less_than_the_others_prove():
+    model, inputs = language_model("llama", 12)
+    tracings = tracings_of(model, {name: ids.expand(4, -1).contiguous() for name, ids in inputs.items()})
+    every = [Form(size, (("tensor", degree),) * (degree > 1)) for degree in (1, 2, 4) for size in (1, 2, 4)]
+    chains = {form: tracings.sketch(form) for form in every}
+    for form in every[1:]:
+        forms = Forms(tracings.costed, chains.get)
+        for other in set(every) - {form}:
+            forms.model(other)
+        assert forms.least(form).totals.time <= 1.01 * chains[form].totals.time, form
+
+
+@pytest.mark.sweep
+def test_no_pinned_pipeline_of_a_large_model_beats_the_free_search():
+    work = load_model("llama-3-70b", Request(batch=256, seq=8192))
+    options = {"cluster": "64xh100", "optimizer": fxcost.Optimizer(master_weights=True), "measurements": None}
+    plan = functools.partial(fxcost.plan, work.model.bfloat16(), kwargs=work.kwargs, **options)
+    best = min(each.step_time for each in plan().families.values() if each.fits)
+    pins = [{"ranks": 8}, {"ranks": 16}, {"ranks": 8, "tensor_parallel": 4}, {"schedule": "interleaved"}]
+    for pin in (*pins, {"ranks": 8, "tensor_parallel": 4, "schedule": "dualpipev"}, {"microbatches": 64}):
+        assert best <= 1.01 * plan(**pin).step_time, pin

@@ -110,6 +110,17 @@ def test_only_some_experts_of_a_loop_train(processes, meshes):
     on_ranks(processes, _with_some_experts_frozen, meshes, timeout=200)
 
 
+def _in_chunks():
+    """As transformers sums the experts' results of a large model."""
+    transformers.integrations.moe._weighted_sum.__defaults__ = (5 * 2 * 32 * 4,)
+    _train([("mixtral", {}, ALONE), ("deepseek_v3", {}, ALONE | {"shard": "full"})])
+
+
+@pytest.mark.sweep
+def test_results_that_are_summed_in_chunks_across_samples():
+    on_ranks(2, _in_chunks)
+
+
 def _with_lora():
     import peft
 

@@ -1,0 +1,68 @@
+"""Loops over chunks of tokens, which cut across samples, beside an eager run."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fxcost
+from fxcost.records import limits
+from tests.runtime.alone import one_rank
+
+LOOPS = {
+    "plain": lambda f, chunks: torch.cat([f(each) for each in chunks]),
+    "counting its turns": lambda f, chunks: torch.cat([f(each) / len(chunks) for each in chunks]),
+    "counting them afterwards": lambda f, chunks: torch.cat([f(each) for each in chunks]) * len(chunks),
+    "numbering them": lambda f, chunks: torch.cat([f(each) * (at + 1) for at, each in enumerate(chunks)]),
+    "mixing rows": lambda f, chunks: torch.cat([f(each).softmax(0) for each in chunks]),
+    "recomputed": lambda f, chunks: torch.cat([checkpoint(f, each, use_reentrant=False) for each in chunks]),
+}
+
+
+class Chunked(nn.Module):
+    def __init__(self, loop, length):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.inner, self.loop, self.length = nn.Linear(4, 4), nn.Linear(4, 4), LOOPS[loop], length
+
+    def forward(self, x):
+        chunks = self.first(x).flatten(0, 1).split(self.length)
+        return self.loop(lambda rows: self.inner(rows).tanh(), chunks).square().mean()
+
+
+def ops_of_an_exact_plan(model, x, microbatches):
+    reference = copy.deepcopy(model)
+    plan = fxcost.plan(model, x, ranks=1, device="cpu", microbatches=microbatches, measurements=None)
+    with one_rank():
+        loss = plan.pipeline(model).step(x)
+    (expected := reference(x)).backward()
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(
+        [each.grad for each in model.parameters()], [each.grad for each in reference.parameters()]
+    )
+    return [op.op for op in plan.report.ops]
+
+
+@pytest.mark.parametrize("length", [3, 7, 25])  # a micro-batch has many turns, a few, and one
+def test_chunks_across_samples_train_exactly(length):
+    ops = ops_of_an_exact_plan(Chunked("plain", length), torch.randn(8, 10, 4), microbatches=4)
+    assert ops.count("linear") == 2 and "split" not in ops
+
+
+def test_a_batch_may_have_more_turns_than_can_be_traced(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_NODES", 100)
+    assert ops_of_an_exact_plan(Chunked("plain", 3), torch.randn(64, 10, 4), microbatches=2).count("linear") == 2
+
+
+@pytest.mark.parametrize("loop", list(LOOPS)[1:])
+@pytest.mark.parametrize("turns", [4, 20])
+def test_any_other_loop_stays_as_it_is_written(loop, turns):
+    ops = ops_of_an_exact_plan(Chunked(loop, 3), torch.randn(2, 3 * turns // 2, 4), microbatches=1)
+    assert ops.count("linear") == 1 + turns
+
+
+def test_analysis_costs_the_loop_as_it_is_written():
+    report = fxcost.analyze(Chunked("plain", 5), torch.randn(2, 10, 4), device="cpu", measurements=None)
+    assert [op.op for op in report.ops].count("linear") == 5
