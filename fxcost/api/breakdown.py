@@ -130,8 +130,13 @@ def host_copies(candidate: Candidate, stage: int) -> tuple[float, ...]:
     """The seconds of a stage's copies in forward and in backward, hidden or not. Empty where nothing is offloaded."""
     replicas = candidate.pricing.replicas.at(int(candidate.pricing.events.placement[stage]))
     saved = float(candidate.sizes[stage].on_host * replicas.rates.host_link)
-    kinds = "FB" if candidate.layout.offload else ""
-    return tuple(saved + replicas.host_copies(kind, candidate.prices.costs[stage, 0]) for kind in kinds)
+
+    def of_weights(kind: str) -> float:
+        """The link carries both directions at once."""
+        sent = list(_of_weights(replicas, candidate.prices.costs[stage, 0], kind, at_the_edge=False))
+        return max(sum(each.seconds for each in sent if each.collective == way) for way in _COPIES.values())
+
+    return tuple(saved + of_weights(kind) for kind in "FB" if candidate.layout.offload)
 
 
 def parts_at_the_peak(candidate: Candidate, rank: int, memory: Memory) -> tuple[MemoryPart, ...]:

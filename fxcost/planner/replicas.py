@@ -218,11 +218,6 @@ class Replicas(NamedTuple):
             exposed, beside = exposed + more[0], beside + more[1]
         return exposed + beside - (1 - self.rates.contention) * np.minimum(beside, compute)
 
-    def host_copies(self, kind: str, costs: Costs) -> float:
-        """The seconds for which a stage's weights and gradients take the host's link in an action, hidden or not."""
-        traffics = traffic_of(kind, self.sharding, False) if self.sharding.on_host else ()
-        return float(np.add(*self._on_the_host_link(traffics, costs)))
-
     def _on_the_host_link(self, traffics: Sequence[Traffic], costs: Costs) -> tuple[np.ndarray, np.ndarray]:
         """As `_seconds`. The link carries both directions at once, and master weights are rounded once they arrive."""
         root = costs.outer_weights, costs.outer_grads
