@@ -139,3 +139,21 @@ def _on_meshes():
 
 def test_across_stages_shards_tensor_groups_and_local_batches_of_unequal_lengths():
     on_ranks(2, _on_meshes)
+
+
+def _doubling_relu(graph_module):
+    for node in graph_module.graph.find_nodes(op="call_function", target=torch.nn.functional.relu):
+        node.args, node.kwargs, node.target = (node.args[0], 2), {}, torch.mul
+    graph_module.recompile()
+    return graph_module
+
+
+def test_metrics_outlast_a_pass_that_changes_the_graph():
+    def with_a_metric(output, target):
+        return {"loss": (output - target).square().mean(), "largest": output.max()}
+
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()), torch.randn(4, 4)
+    with one_rank():
+        pipe = make_plan(model, x, loss_fn=with_a_metric, target=x, passes=[_doubling_relu]).pipeline(model)
+        pipe.step(x, target=x)
+        torch.testing.assert_close(pipe.metrics["largest"], 2 * model[0](x).max())
