@@ -304,18 +304,19 @@ def _sums_started_when_backward_reaches_the_embedding():
 
         @staticmethod
         def backward(ctx, grad):
-            started.append(sum(call.kwargs.get("async_op", False) for call in all_reduce.call_args_list))
+            started.append([call.args[0].numel() for call in all_reduce.call_args_list if call.kwargs.get("async_op")])
             return grad
 
     model.embed.register_forward_hook(lambda module, args, output: Watched.apply(output))
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
         plan_for(model, {"data_parallel": 2}).pipeline(model).step(ids, target=labels)
-    return started[-2:], len(list(model.parameters())) - 1
+    return started[-2:], [each.numel() for each in model.parameters()]
 
 
 def test_plain_replicas_sum_gradients_during_the_last_backward():
-    for started, all_but_the_table in on_ranks(2, _sums_started_when_backward_reaches_the_embedding):
-        assert started == [0, all_but_the_table]
+    for (first, last), sizes in on_ranks(2, _sums_started_when_backward_reaches_the_embedding):
+        waiting = sum(sizes[1:]) - sum(last)  # beside the table, in the bucket that is still open
+        assert not first and 0 <= waiting <= sum(sizes) / 16 and len(last) < len(sizes) / 2
 
 
 def masked_mean(logits, labels):
