@@ -18,7 +18,7 @@ from benchmarks.published import run_models
 from benchmarks.published.rows import read_table
 from benchmarks.published.runs import TITANS_H100
 from fxcost.costs.time import compiled
-from fxcost.passes import FuseKernels
+from fxcost.passes import FuseKernels, ShardSequence
 
 _WITHIN = 0.08
 
@@ -80,16 +80,17 @@ def predicted(job: Job, scaling: str | None, slowdown: float = compiled.ROWWISE_
 
 
 def _speed(job: Job, scaling: str | None) -> float:
-    """As in torchtitan, every linear layer but the head is converted."""
+    """As in torchtitan, every linear layer but the head is converted, and a split sequence gathers its keys."""
     batch = job.local_batch * job.replicas
     example = run_models.titan_llama(job.model, job.checkpointing, job.length, batch)
     float8 = [fxcost.passes.CastToFloat8(scaling, modules="model.layers")] if scaling else []
+    split = [ShardSequence(job.context_parallel, attention="keys")] if job.context_parallel > 1 else []
     plan = fxcost.plan(
         example.model,
         kwargs=example.kwargs,
         device=job.device,
         optimizer=fxcost.Optimizer("adam", form="fused", master_weights=True),
-        passes=[*float8, FuseKernels()],
+        passes=[*split, *float8, FuseKernels()],
         ranks=job.ranks,
         data_parallel=job.replicas,
         tensor_parallel=job.tensor_parallel,

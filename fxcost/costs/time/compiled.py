@@ -8,7 +8,7 @@ COMPILED = frozenset({"fxcost::fused", "fxcost::fused_backward", "fxcost::loss_r
 COMPILED |= {"fxcost::float8_cast", "fxcost::float8_rescale"}
 _CACHED_ROW = 2**16  # bytes, up to which a row is still in cache when a kernel passes over it again
 # How much longer a cast to fp8 with a scale for each row takes than its bytes would. `benchmarks.fp8` fits it.
-ROWWISE_SLOWDOWN = 1.93
+ROWWISE_SLOWDOWN = 2.14
 _HOST_CALLS = 4  # the autograd function, the op, Inductor's wrapper and the launch
 
 
