@@ -22,6 +22,9 @@ from benchmarks.published.liger import cublas_workspace
 from benchmarks.published.run_fit import Outcome
 from benchmarks.published.runs import read_runs
 from fxcost.costs.time.error import STEP_KINDS, time_error
+from fxcost.costs.time.fit import Samples
+from fxcost.hardware.catalogue import resolve_device
+from fxcost.hardware.device import factors_of
 from fxcost.hardware.factors import fitted
 from fxcost.models.loading import load_model
 from fxcost.models.request import Request
@@ -101,6 +104,21 @@ def spread(args: argparse.Namespace) -> Iterator[str]:
         yield f"{name}: time {plan.step_time / run.seconds - 1:+.1%}{memory}"
 
 
+def defaults(args: argparse.Namespace) -> Iterator[str]:
+    """The runs whose devices describe other software, as predicted for fxcost's own runtime."""
+    described = [
+        run for run in read_runs(args.folder) if run.device.fused_accumulation or run.device.dispatch_share < 1
+    ]
+    plain = [run._replace(device=resolve_device(run.device.hardware)) for run in described]
+    ratios = collections.defaultdict(list)
+    for run, step, _ in run_times.timed(plain, args.cache):
+        seconds = Samples([step], "cuda").predict(factors_of(run.device))[0]
+        for part in ("", *(f", {trait}" for trait in run.spread)):
+            ratios[run.table + part].append(seconds / run.seconds)
+    for name, own in ratios.items():
+        yield f"{summary(f'{name}, with default devices', own)}; {min(own) - 1:+.1%} to {max(own) - 1:+.1%}"
+
+
 @functools.cache
 def _outcomes(folder: Path, cache: Path | None) -> list[Outcome]:
     return run_fit.outcomes(run_times.timed(read_runs(folder), cache))
@@ -124,7 +142,7 @@ def _preset(name: str, batch: int, length: int) -> tuple[Any, Any]:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (times, plans, spread, practice)}
+    parts = {each.__name__: each for each in (times, plans, spread, defaults, practice)}
     parser = parser_of(__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--cache", type=Path, help="a folder of your own that keeps the traced models between runs")
