@@ -310,12 +310,12 @@ def _sums_started_when_backward_reaches_the_embedding():
     model.embed.register_forward_hook(lambda module, args, output: Watched.apply(output))
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
         plan_for(model, {"data_parallel": 2}).pipeline(model).step(ids, target=labels)
-    return started[-2:], [each.numel() for each in model.parameters()]
+    return started[-2:], [each.numel() for each in model.parameters() if each is not model.embed.weight]
 
 
 def test_plain_replicas_sum_gradients_during_the_last_backward():
     for (first, last), sizes in on_ranks(2, _sums_started_when_backward_reaches_the_embedding):
-        waiting = sum(sizes[1:]) - sum(last)  # beside the table, in the bucket that is still open
+        waiting = sum(sizes) - sum(last)  # in the bucket that is still open
         assert not first and 0 <= waiting <= sum(sizes) / 16 and len(last) < len(sizes) / 2
 
 
