@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -129,10 +130,18 @@ def test_a_false_sketch_is_found_out(monkeypatch):
     assert plan(**options)._record == plan_without_sketches(monkeypatch, plan, **options)._record
 
 
-def test_a_form_takes_no_less_than_the_others_prove():
-    model, inputs = language_model("llama", 12)
+@pytest.mark.parametrize(
+    ("kind", "degrees"),
+    [
+        ("llama", {"tensor": (1, 4)}),
+        pytest.param("qwen3_moe", {"tensor": (1, 2, 4), "expert": (1, 2, 16)}, marks=pytest.mark.sweep),
+    ],
+)
+def test_a_form_takes_no_less_than_the_others_prove(kind, degrees):
+    model, inputs = language_model(kind, 12)
     tracings = tracings_of(model, {name: ids.expand(4, -1).contiguous() for name, ids in inputs.items()})
-    every = [Form(size, (("tensor", degree),) * (degree > 1)) for degree in (1, 2, 4) for size in (1, 2, 4)]
+    splits = itertools.product(*([(axis, degree) for degree in own] for axis, own in degrees.items()))
+    every = [Form(size, tuple(pair for pair in each if pair[1] > 1)) for each in splits for size in (1, 2, 4)]
     chains = {form: tracings.sketch(form) for form in every}
     for form in every[1:]:
         forms = Forms(tracings.costed, chains.get)
