@@ -45,6 +45,7 @@ class TimeEstimate(NamedTuple):
     optimizer_measured: bool
     host_exposure: float = 1.0  # how much of a short kernel's launch the device waits for, in backward
     kind: str | None = None  # of step, by what takes its time; None where the nodes gave the times
+    launching: float = 0.0  # the share of the step in which the device waits for the host
 
 
 class EstimateTime(PassBase):
@@ -84,6 +85,7 @@ class EstimateTime(PassBase):
             optimizer_measured=bool(paced),
             host_exposure=times.host_exposure,
             kind=step_kind(times.seconds_by_family),
+            launching=times.seconds_by_family.get("launch", 0.0) / (sum(times.seconds_by_family.values()) or 1.0),
         )
 
 

@@ -89,7 +89,7 @@ def costed_ops(
 ) -> CostedOps:
     """The graph's ops with an estimate of their times for each kind of device. None is the graph's own."""
     estimates = [time_estimate(graph_module, asker, own) for own in kinds]
-    times = [DeviceTimes(each.device, each.timings, each.host_exposure) for each in estimates]
+    times = [DeviceTimes(each.device, each.timings, each.host_exposure, each.launching) for each in estimates]
     return CostedOps(estimates[0].tape, times, memory_estimate(graph_module).optimizer, _experts(graph_module), whole)
 
 

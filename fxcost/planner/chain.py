@@ -109,6 +109,7 @@ class Chain:
     rank_state: Callable[[Sequence[tuple[int, int]], int], RankState]  # with these ranges of ops, in so many shards
     host_state: Callable[[Sequence[tuple[int, int]], int], RankState] | None = None  # the same, if it is on the host
     widen: "Callable[[], Chain] | None" = None  # makes `with_wide_sums`, where that differs from this one
+    launching: float = 0.0  # the share of its time in which the device waits for the host
     meeting: MeetingCost = field(default_factory=MeetingCost)
 
     def __len__(self) -> int:
@@ -140,6 +141,12 @@ class Chain:
     def totals(self) -> Costs:
         """[kind of device], for the model in one piece."""
         return Costs(self.costs.table.sum(axis=1) + sum(each.costs.table for each in self.shared))
+
+    @cached_property
+    def in_experts(self) -> Costs:
+        """[kind of device]: the seconds, of those totals, of the ops that read routed experts' weights."""
+        own = self.costs[:, (self.costs.expert_weights[0] > 0) & (self.costs.communication[0] == 0)].sum(axis=1)
+        return Costs.zeros(*own.shape, forward=own.forward, backward=own.backward, weight=own.weight)
 
     @cached_property
     def kept(self) -> np.ndarray:

@@ -76,14 +76,21 @@ class FalseSketch(Exception):
 
 
 class Forms:
-    """`costed` gives None for a form that the model refuses, and `sketch` for one that has no cheaper stand-in."""
+    """`costed` gives None for a form that the model refuses, and `sketch` for one that has no cheaper stand-in.
+
+    `dispatching` gives the least seconds of a form's all-to-alls to its experts, without costing it.
+    """
 
     def __init__(
-        self, costed: Callable[[Form], Cuttable | None], sketch: Callable[[Form], Chain | None] | None = None
+        self,
+        costed: Callable[[Form], Cuttable | None],
+        sketch: Callable[[Form], Chain | None] | None = None,
+        dispatching: Callable[[Form], float] = lambda form: 0.0,
     ) -> None:
         self.costed = costed
         self.known: dict[Form, Recomputation | None] = {}
         self._sketch = sketch
+        self._dispatching = dispatching
         self._wholes: dict[Form, Recomputation | None] = {}  # of those that are known by a sketch, once it is made
         self._least: dict[Form, Least | None] = {}
 
@@ -96,7 +103,7 @@ class Forms:
             else:
                 costed = self.costed(form)
                 self.known[form] = Recomputation(costed.chain) if costed else None
-            self._least = {each: least for each, least in self._least.items() if not form.bounds(each)}
+            self._least = {each: least for each, least in self._least.items() if not each.refines(form)}
         return self.known[form]
 
     def whole(self, form: Form) -> Recomputation:
@@ -141,43 +148,73 @@ class Forms:
         axes add up.
         """
         if form not in self._least:
-            if own := self.known.get(form):
-                self._least[form] = Least(own.chain.totals, own, 1.0)
-            else:
-                others = {other: model for other, model in self.known.items() if model and other.bounds(form)}
-                self._least[form] = _least_from(others, form) if others else None
+            self._least[form] = self._proved(form)
         return self._least[form]
 
+    def _proved(self, form: Form) -> Least | None:
+        if own := self.known.get(form):
+            return Least(own.chain.totals, own, 1.0)
+        models = {other: model for other, model in self.known.items() if model and form.refines(other)}
+        if not (others := [other for other in models if other.bounds(form)]):
+            return None
+        totals = _least_from({other: model.chain for other, model in models.items()}, form, self._dispatching(form))
+        near = max(others, key=lambda other: (other.devices, other.degree(EXPERT), other.size))
+        return Least(totals, models[near], form.size / near.size * near.devices / form.devices)
 
-def _least_from(others: dict[Form, Recomputation], form: Form) -> Least:
-    bounds = {other: _least_by(other, model.chain.totals, form) for other, model in others.items()}
+
+def _least_from(known: dict[Form, Chain], form: Form, dispatching: float) -> Costs:
+    """`known` has the forms that it refines, and `dispatching` is the seconds that its tokens take to their experts."""
+    bounds = {other: _least_by(other, chain, form) for other, chain in known.items() if other.bounds(form)}
+    talking = _least_communication(bounds, dispatching)
+    experts = {other: _in_experts(other, chain, form) for other, chain in known.items()}
+    in_experts = Costs(np.max([each.table for each in experts.values()], axis=0))
+    if not all(experts[other].table.any() for other in bounds):  # one has their time among that of its other ops
+        experts = dict.fromkeys(bounds, in_experts := Costs(0 * in_experts.table))
+    directions = []
+    for other, each in bounds.items():  # the host catches up while the device is busy with more of those two
+        launching = known[other].launching * known[other].totals.time * _share(other, form)
+        hidden = np.minimum(launching, talking - each.communication + in_experts.time - experts[other].time)
+        directions.append(np.array([each.forward, each.backward]) + (talking - hidden) / 2)
     least = Costs(np.max([each.table for each in bounds.values()], axis=0))
+    least.forward, least.backward = max(directions, key=np.sum)
+    least.communication = talking
+    return least + in_experts
+
+
+def _least_communication(bounds: dict[Form, Costs], dispatching: float) -> np.ndarray:
+    most = np.max([each.communication for each in bounds.values()], axis=0)
+    if any(each.communication.any() for other, each in bounds.items() if not other.splits):
+        return most  # the model's own collectives would be counted with each axis
     along_one_axis = (
         [each.communication for other, each in bounds.items() if dict(other.splits).keys() == {axis}]
-        for axis, _ in form.splits
+        for axis in GRAPH_AXES
     )
-    if all(other.splits or not each.communication.any() for other, each in bounds.items()):
-        in_turn = sum(np.max(own, axis=0) for own in along_one_axis if own)
-        least.communication = np.maximum(least.communication, in_turn)
-    least.forward += least.communication / 2
-    least.backward += least.communication / 2
-    near = max(others, key=lambda other: (other.devices, other.degree(EXPERT), other.size))
-    return Least(least, others[near], form.size / near.size * near.devices / form.devices)
+    return np.maximum(most, dispatching + sum(np.max(own, axis=0) for own in along_one_axis if own))
 
 
-def _least_by(other: Form, totals: Costs, form: Form) -> Costs:
-    """What the totals of one other form prove, with the communication apart from both directions."""
-    samples, experts = min(form.size / other.size, 1), other.degree(EXPERT) / form.degree(EXPERT)
-    least = Costs(totals.table * samples * other.devices / form.devices)
+def _share(other: Form, form: Form) -> float:
+    """The least share of the other's arithmetic that the form has."""
+    return min(form.size / other.size, 1) * other.devices / form.devices
+
+
+def _least_by(other: Form, chain: Chain, form: Form) -> Costs:
+    """What one other form proves. The two directions leave out the communication, and the experts' products."""
+    totals, samples = chain.totals, min(form.size / other.size, 1)
+    least = Costs((totals - chain.in_experts).table * _share(other, form))
     least.forward -= least.communication / 2
     least.backward -= least.communication / 2
-    if experts < 1 and form.rows_of_an_expert > other.rows_of_an_expert:  # more rows may be quicker for each
-        least.forward = least.backward = least.weight = 0.0
     # A larger group has less of the sequence, or fewer heads, to talk about along its other axes.
     talking = dict(other.splits).keys()
     alone = math.prod(other.degree(axis) / form.degree(axis) for axis in GRAPH_AXES if talking - {axis})
     least.communication = totals.communication * samples * alone
-    state = totals.with_a_share_of_the_experts(experts)
+    state = totals.with_a_share_of_the_experts(other.degree(EXPERT) / form.degree(EXPERT))
     for name in Costs.OF_THE_STATE:
         setattr(least, name, getattr(state, name) * other.degree(TENSOR) / form.degree(TENSOR))
     return least
+
+
+def _in_experts(other: Form, chain: Chain, form: Form) -> Costs:
+    """The same for the experts' products. An expert that gets more rows may be quicker for each."""
+    rows = min(form.rows_of_an_expert / other.rows_of_an_expert, 1)
+    experts = other.degree(EXPERT) / form.degree(EXPERT)
+    return Costs(chain.in_experts.table * rows * experts * other.degree(TENSOR) / form.degree(TENSOR))

@@ -33,6 +33,7 @@ def tiled(chain: Chain, start: int, stop: int, copies: int) -> Chain:
         opens=chain.opens[ops],
         blocks=tiles.everywhere(chain.blocks),
         layers=tiles.everywhere(chain.layers),
+        launching=chain.launching,
         measure=_unmeasured,
         rank_state=_unmeasured,
         widen=(lambda: tiled(chain.with_wide_sums, start, stop, copies)) if chain.widen else None,

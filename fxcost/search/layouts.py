@@ -50,7 +50,7 @@ class MeshSearch:
         self._tracings, self._devices, self.choices = tracings, devices, choices
         self._batch, self._resident = batch, resident
         names_cuts = not isinstance(choices.split, str)  # and a sketch has no names
-        self._forms = Forms(tracings.costed, None if names_cuts else tracings.sketch)
+        self._forms = Forms(tracings.costed, None if names_cuts else tracings.sketch, tracings.dispatching)
 
     def run(self, degrees: Degrees, progress: Callable[[float], None], explains: bool) -> Found:
         degrees = suiting_the_model(degrees, self._tracings.tapes, self._batch)

@@ -1,14 +1,18 @@
 """A large model of equal blocks, costed from a few of them. It is traced at two sizes, and the others follow."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 
 from fxcost.capture.graph_tapes import example_of, graph_of, tape_of
 from fxcost.capture.inputs import Inputs
 from fxcost.capture.resizing import batch_sizes, resized
+from fxcost.costs.time.communication import collective_bytes, dispatch_time, is_dispatch
 from fxcost.errors import FxcostError
+from fxcost.hardware.device import Device
 from fxcost.ir.repeats import Abridged, abridged
 from fxcost.passes import EstimateTime
+from fxcost.passes.estimate_time import step_calls
 from fxcost.passes.partition_stages import costed_ops
 from fxcost.passes.shape_prop import shapes
 from fxcost.planner.chain import LARGE, Chain
@@ -18,6 +22,7 @@ from fxcost.recipe.microbatches import without_own_rewrites
 from fxcost.recipe.options import Recipe
 from fxcost.recipe.road import annotate_tape
 from fxcost.recipe.splitting import with_splits
+from fxcost.records.mesh import CONTEXT, EXPERT, TENSOR
 from fxcost.search.tapes import Tapes
 
 
@@ -31,6 +36,8 @@ class Sketches:
         self._timers = timers
         self._short: dict[int, Abridged | None] = {}  # by size
         self._traced: dict[int, Abridged] = {}  # those of them that come from the model's own code
+        self._dispatched: Counter[float] = Counter()  # the bytes, for each sample, of the all-to-alls to experts
+        self._devices: Sequence[Device] = ()
 
     @property
     def exist(self) -> bool:
@@ -47,7 +54,22 @@ class Sketches:
             start, stop = costed.positions([short.first, short.following])
         except FxcostError:  # costing it whole will tell whether the fault is the model's
             return None
+        if not self._dispatched and dict(form.splits).keys() == {EXPERT}:
+            calls = step_calls(graph_module, costed.devices[0])
+            every = (each.call for at in order for each in (*calls.forward[at], *calls.backward[at]))
+            self._dispatched = Counter(collective_bytes(call) / form.size for call in every if is_dispatch(call))
+            self._devices = costed.devices
         return tiled(costed.chain, start, stop, short.copies)
+
+    def dispatching(self, form: Form) -> float:
+        """The seconds of its all-to-alls, whose bytes follow from any one sketch with split experts. Else zero."""
+        samples, stride = form.size / form.degree(CONTEXT), form.degree(TENSOR)
+        group = range(0, form.degree(EXPERT) * stride, stride)
+        times = (
+            sum(count * dispatch_time(samples * size, device, group) for size, count in self._dispatched.items())
+            for device in self._devices
+        )
+        return min(times, default=0.0)
 
     def _at(self, size: int) -> Abridged | None:
         if size not in self._short:

@@ -55,6 +55,7 @@ class Tracings:
         self._refused: dict[Form, Exception] = {}
         self.tapes = tapes or Tapes(model, inputs, recipe)
         self._sketches = Sketches(self.tapes, inputs, recipe, self._timers)
+        self.dispatching = self._sketches.dispatching
 
     def costed(self, form: Form) -> CostedOps | None:
         if form not in self.traced and form not in self._refused:

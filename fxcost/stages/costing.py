@@ -36,6 +36,7 @@ class DeviceTimes(NamedTuple):
     device: Device
     timings: Sequence[Timing]  # one for each step
     host_exposure: float = 1.0  # how much of a short kernel's launch the device waits for, in backward
+    launching: float = 0.0  # the share of all its time in which it waits for the host
 
 
 class CostedOps:
@@ -54,6 +55,7 @@ class CostedOps:
     ) -> None:
         self.tape, self.optimizer, self.devices = tape, optimizer, [each.device for each in times]
         self._host_exposures = [each.host_exposure for each in times]
+        self._launching = max(each.launching for each in times)
         self.name, roots = tape.name, seeds_of(tape)
         results = dict.fromkeys([*roots, *(each for each in tape.metrics.values() if isinstance(each, Value))])
         self.flow = flow = Dataflow(tape, tape.outputs if whole or not roots else list(results), roots)
@@ -171,6 +173,7 @@ class CostedOps:
             layers=self.outline.layers,
             measure=functools.cache(simulator.measure),
             rank_state=self._rank_state,
+            launching=self._launching,
             host_state=functools.partial(self._host_state, wide_sums),
         )
         if not wide_sums and any(as_summed(spec, wide_sums=True) != spec for spec in trained):

@@ -143,11 +143,13 @@ def test_a_form_takes_no_less_than_the_others_prove(kind, degrees):
     splits = itertools.product(*([(axis, degree) for degree in own] for axis, own in degrees.items()))
     every = [Form(size, tuple(pair for pair in each if pair[1] > 1)) for each in splits for size in (1, 2, 4)]
     chains = {form: tracings.sketch(form) for form in every}
+    excess = {}
     for form in every[1:]:
-        forms = Forms(tracings.costed, chains.get)
+        forms = Forms(tracings.costed, chains.get, tracings.dispatching)
         for other in set(every) - {form}:
             forms.model(other)
-        assert forms.least(form).totals.time <= 1.01 * chains[form].totals.time, form
+        excess[form] = float(forms.least(form).totals.time[0] / chains[form].totals.time[0])
+    assert max(excess.values()) <= 1.01, {form[:2]: ratio for form, ratio in excess.items() if ratio > 1.01}
 
 
 @pytest.mark.sweep

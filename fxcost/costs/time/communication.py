@@ -25,10 +25,20 @@ class Turn(NamedTuple):
 
 
 def collective_load(call: OpCall, device: Device) -> Load:
-    is_dispatch = op_name(call.op) == "fxcost::all_to_all" and call.arg("axis") == EXPERT
-    nbytes = collective_bytes(call) * (device.dispatch_share if is_dispatch else 1)
-    seconds = collective_time(COLLECTIVE_OF[op_name(call.op)], nbytes, device, _ranks(call))
+    if is_dispatch(call):
+        seconds = dispatch_time(collective_bytes(call), device, _ranks(call))
+    else:
+        seconds = collective_time(COLLECTIVE_OF[op_name(call.op)], collective_bytes(call), device, _ranks(call))
     return Load({}, {}, 0, kernels=0, host=LIBRARY_CALL, communication=seconds)
+
+
+def is_dispatch(call: OpCall) -> bool:
+    """Whether it takes tokens to their experts, or back."""
+    return op_name(call.op) == "fxcost::all_to_all" and call.arg("axis") == EXPERT
+
+
+def dispatch_time(nbytes: float, device: Device, ranks: Sequence[int]) -> float:
+    return collective_time("all-to-all", nbytes * device.dispatch_share, device, ranks)
 
 
 def collective_bytes(call: OpCall) -> int:
