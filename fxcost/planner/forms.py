@@ -171,9 +171,10 @@ def _least_from(known: dict[Form, Chain], form: Form, dispatching: float) -> Cos
     if not all(experts[other].table.any() for other in bounds):  # one has their time among that of its other ops
         experts = dict.fromkeys(bounds, in_experts := Costs(0 * in_experts.table))
     directions = []
-    for other, each in bounds.items():  # the host catches up while the device is busy with more of those two
+    for other, each in bounds.items():  # the host catches up while the device is busy for longer
         launching = known[other].launching * known[other].totals.time * _share(other, form)
-        hidden = np.minimum(launching, talking - each.communication + in_experts.time - experts[other].time)
+        longer = talking - each.communication + in_experts.time - experts[other].time
+        hidden = launching if form.size > other.size else np.minimum(launching, longer)
         directions.append(np.array([each.forward, each.backward]) + (talking - hidden) / 2)
     least = Costs(np.max([each.table for each in bounds.values()], axis=0))
     least.forward, least.backward = max(directions, key=np.sum)

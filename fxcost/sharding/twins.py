@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy
@@ -43,7 +43,20 @@ def pair_steps(whole: Tape, part: Tape, cut: Cut) -> Pairing:
             steps = [step for run in runs for step in _own_part(run, cut)]
         if len(steps) == len(own):
             pairing.twins.update(zip(steps, own, strict=True))
+    elsewhere = _on_other_lines(theirs, ours)  # a branch on the batch's size may make the same calls either way
+    for call, steps in _on_other_lines(ours, theirs).items():
+        if len(steps) == len(elsewhere[call]):
+            pairing.twins.update(zip(steps, elsewhere[call], strict=True))
     return pairing
+
+
+def _on_other_lines(lines: Mapping[Hashable, list[Step]], other: Container[Hashable]) -> dict[Hashable, list[Step]]:
+    """By module and function, the steps of the lines that the `other` trace lacks."""
+    found: dict[Hashable, list[Step]] = defaultdict(list)
+    only_here = (step for line, steps in lines.items() if line not in other for step in steps)
+    for step in sorted(only_here, key=lambda step: step.index):
+        found[step.module, step.func].append(step)
+    return found
 
 
 def _own_part(items: Sequence[Item], cut: Cut) -> list[Item]:

@@ -28,7 +28,10 @@ class Chunked(nn.Module):
         self.first, self.inner, self.loop, self.length = nn.Linear(4, 4), nn.Linear(4, 4), LOOPS[loop], length
 
     def forward(self, x):
-        chunks = self.first(x).flatten(0, 1).split(self.length)
+        rows = self.first(x).flatten(0, 1)
+        if len(rows) < self.length:  # as transformers has it
+            return self.inner(rows).tanh().square().mean()
+        chunks = rows.split(self.length)
         return self.loop(lambda rows: self.inner(rows).tanh(), chunks).square().mean()
 
 
@@ -45,7 +48,7 @@ def ops_of_an_exact_plan(model, x, microbatches):
     return [op.op for op in plan.report.ops]
 
 
-@pytest.mark.parametrize("length", [3, 7, 25])  # a micro-batch has many turns, a few, and one
+@pytest.mark.parametrize("length", [2, 7, 20, 25])  # a micro-batch has many turns, a few, one, and no loop
 def test_chunks_across_samples_train_exactly(length):
     ops = ops_of_an_exact_plan(Chunked("plain", length), torch.randn(8, 10, 4), microbatches=4)
     assert ops.count("linear") == 2 and "split" not in ops
@@ -61,6 +64,19 @@ def test_a_batch_may_have_more_turns_than_can_be_traced(monkeypatch):
 def test_any_other_loop_stays_as_it_is_written(loop, turns):
     ops = ops_of_an_exact_plan(Chunked(loop, 3), torch.randn(2, 3 * turns // 2, 4), microbatches=1)
     assert ops.count("linear") == 1 + turns
+
+
+def test_a_branch_on_the_size_follows_the_whole_batch():
+    class Branching(nn.Linear):
+        def forward(self, x):
+            if len(x) < 4:
+                return super().forward(x * 2).mean()
+            return super().forward(x * 3).mean()
+
+    x, model = torch.randn(8, 4), Branching(4, 4)
+    plan = fxcost.plan(model, x, ranks=1, device="cpu", microbatches=4, measurements=None)
+    with one_rank():
+        torch.testing.assert_close(plan.pipeline(model).step(x), model(x))
 
 
 def test_analysis_costs_the_loop_as_it_is_written():
