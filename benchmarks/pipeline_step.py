@@ -95,6 +95,19 @@ def one_rank(folder: str, names: list[str], rounds: int) -> dict[str, float]:
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
+def slowdown() -> float:
+    """How much longer a rank takes for the same work while the other works too. Virtual cores may share a real one."""
+    model, ids = build()
+    times: dict[bool, list[float]] = {False: [], True: []}
+    for together in (False, True) * 8:
+        dist.barrier()
+        start = time.perf_counter()
+        if together or dist.get_rank() == 0:
+            loss_fn(model(ids[:1]), ids[:1]).backward()
+        times[together].append(time.perf_counter() - start)
+    return statistics.median(times[True]) / statistics.median(times[False])
+
+
 def main() -> None:
     parser = parser_of(__doc__)
     parser.add_argument("--rounds", type=int, default=9)
@@ -106,6 +119,7 @@ def main() -> None:
         for name, plan in plans.items():
             plan.save(os.path.join(folder, f"{name}.json"))
         real = run_locally(one_rank, 2, folder, list(plans), rounds)[0]
+        shared = None if args.quick else run_locally(slowdown, 2)[0]
     print(f"{'':<14}{'measured':>10}{'predicted':>11}{'error':>8}{'against equal blocks':>22}")
     for name, plan in plans.items():
         print(
@@ -114,6 +128,8 @@ def main() -> None:
         )
     ratio = real["whole blocks"] / real["by hand"]
     print(f"Hand-written stages at the whole-block cut: {real['by hand']:.3f}s. Ours take {ratio:.3f} times as long.")
+    if shared:
+        print(f"A rank's work takes {shared:.2f} times as long while the other works too. Predictions assume 1.")
 
 
 if __name__ == "__main__":

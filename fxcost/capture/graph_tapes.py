@@ -10,7 +10,7 @@ from fxcost.errors import PassOrderError
 from fxcost.ir import annotations
 from fxcost.ir.call_types import Args, Kwargs, Tree
 from fxcost.ir.graphs import whole_graph
-from fxcost.ir.provenance import adopt_inserted, follow_replacements
+from fxcost.ir.provenance import adopt_inserted
 from fxcost.ir.signatures import Backend
 from fxcost.ir.tape import Tape
 from fxcost.ir.trees import fill
@@ -20,7 +20,6 @@ def graph_of(tape: Tape) -> fx.GraphModule:
     """The tape's own graph."""
     graph_module = whole_graph(tape)
     annotations.start(graph_module, {"example": tape, "trace": tape})
-    follow_replacements(graph_module)
     return graph_module
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -27,6 +28,7 @@ from fxcost.records import limits
 from fxcost.torch_compat import internals
 
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
+_varies = operator.attrgetter("varies")
 _CPU = torch.device("cpu")
 _PLAIN_MODES = {False: Mode(grad=False), True: Mode()}
 _SEEDED = (
@@ -119,7 +121,7 @@ class Recorder:
 
         if self._tracks_numbers:
             args, kwargs = tracking.for_a_call(op_label(func), (tuple(args), dict(kwargs)))
-        arguments = freeze((tuple(args), kwargs), slot, self.home)
+        arguments = tuple, freeze(tuple(args), slot, self.home), freeze(kwargs, slot, self.home)
         if tokens := self.inventory.tokens:
             tensors += [tokens[id(item)] for item in trees.leaves(args).values() if id(item) in tokens]
         inputs = [self.value_of(tensor) for tensor in tensors]
@@ -331,24 +333,19 @@ class Recorder:
             sets_autocast=sets_autocast,
             node=self.node,
         )
-        varies = effect.random or (effect.signature.func not in SHAPE_ONLY and any(value.varies for value in inputs))
+        varies = effect.random or (any(map(_varies, inputs)) and effect.signature.func not in SHAPE_ONLY)
         varies = varies or (self._tracks_numbers and has_live_numbers(effect.signature.arguments))
-        storages = {index: value.storage for index, value in enumerate(inputs)}
+        fresh: dict[int, Storage] = {}
         outputs = []
         for result in effect.results:
-            if result.block not in storages:
-                storages[result.block] = Storage(effect.sizes[result.block], "activation")
-            storage = storages[result.block]
+            if result.block < len(inputs):
+                storage = inputs[result.block].storage
+            else:
+                storage = fresh.setdefault(result.block, Storage(effect.sizes[result.block], "activation"))
             value = Value(
-                spec=result.spec,
-                requires_grad=result.requires_grad,
-                storage=storage,
-                offset=result.offset,
-                device=device or self.home,
-                varies=varies,
-                family=object(),
-                producer=step,
+                result.spec, result.requires_grad, storage, result.offset, device or self.home, varies, object()
             )
+            value.producer = step
             if result.known is not None:
                 value.known, value.varies = result.known, False
                 if self.backend.kind == "cuda" and result.known.is_cpu:  # a packed sequence's batch sizes

@@ -1,6 +1,7 @@
 """Undoing whatever a forward pass writes to its modules, such as a cached tensor or a counter."""
 
 import collections
+import functools
 import numbers
 import operator
 import random
@@ -72,7 +73,7 @@ class Snapshot:
 
     def flipped_flag(self) -> str | None:
         """The name of a boolean attribute that forward changed, as in `self.initialised = True`."""
-        for container, copy in self._changed():
+        for container, copy in self._changed:
             for name, before in copy.items() if isinstance(copy, dict) else ():
                 if type(before) is bool and container.get(name) is (not before):
                     return str(name)
@@ -80,7 +81,7 @@ class Snapshot:
 
     def changed_numbers(self) -> tuple[Assignment, ...]:
         """The attributes that held a number and now hold another, as after `self.calls += 1`."""
-        pairs = ((container, copy) for container, copy in self._changed() if isinstance(copy, dict))
+        pairs = ((container, copy) for container, copy in self._changed if isinstance(copy, dict))
         return tuple(
             Assignment(container, name, now)
             for container, copy in pairs
@@ -91,7 +92,7 @@ class Snapshot:
     def new_items(self) -> Iterator[object]:
         """What is in the containers that forward changed, and in the lists, tuples and dicts among that."""
         pending = list(filter(None, self._empty))
-        pending += [now for now, _ in self._changed()]
+        pending += [now for now, _ in self._changed]
         seen = self._seen | set(map(id, self._empty))
         while pending:
             container = pending.pop()
@@ -102,15 +103,18 @@ class Snapshot:
                     seen.add(id(item))
                     pending.append(item)
 
+    @functools.cached_property
     def _changed(self) -> list[tuple[Any, Any]]:
+        """It is asked for only once the code that may change them has ended."""
         return [(now, before) for now, before in self._filled if len(now) != len(before) or not _unchanged(now, before)]
 
     def restore(self) -> None:
         for container in filter(None, self._empty):
             container.clear()
-        for container, copy in self._changed():
+        for container, copy in self._changed:
             container.clear()
             (container.extend if isinstance(container, list | collections.deque) else container.update)(copy)
+        del self._changed
         if self.drew_from_python():
             random.setstate(self._python_random)
             numpy.random.set_state(self._numpy_random)

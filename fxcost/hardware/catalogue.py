@@ -25,13 +25,14 @@ _SHORT_GIGABYTES = re.compile(r"([-_ ]\d{2,3})g(?![a-z])")  # as in A100-40G. Th
 _SETTING = re.compile(r":\s*([A-Za-z][\w -]*)=")
 
 
-@functools.cache
 def catalogue() -> dict[str, Device]:
     """Every GPU that is known by name."""
-    return {name: _device(name, sheet) for name, sheet in DATASHEETS.items()}
+    return {name: _device(name) for name in DATASHEETS}
 
 
-def _device(name: str, sheet: Datasheet) -> Device:
+@functools.cache
+def _device(name: str) -> Device:
+    sheet = DATASHEETS[name]
     chips, links = fitted()["chips"], fitted()["links"]
     factors = chips.get(sheet.chip, {}) | links.get(sheet.fabric, {}).get("factors", {}) | dict(sheet.factors)
     if sheet.throttles_like:
@@ -66,8 +67,8 @@ def _assumed_host(sheet: Datasheet) -> dict[str, Any]:
 
 def find_gpu(name: str) -> Device | None:
     """The entry for a name as people or drivers spell it: `H100`, `NVIDIA A100-SXM4-80GB`, `RTX 4090`."""
-    names = {_plain(known): known for known in catalogue()} | {_plain(alias): to for alias, to in ALIASES.items()}
-    return catalogue().get(names.get(_plain(name), ""))
+    names = {_plain(known): known for known in DATASHEETS} | {_plain(alias): to for alias, to in ALIASES.items()}
+    return _device(known) if (known := names.get(_plain(name))) else None
 
 
 def _plain(name: str) -> str:

@@ -52,7 +52,7 @@ def _nodes_stamp(graph_module: fx.GraphModule) -> int:
         return node.target if isinstance(node.target, str) else id(node.target)
 
     nodes = [
-        (node.name, target(node), repr(node.args), repr(node.kwargs), settings.settings_of(node))
+        (node.name, target(node), repr(node.args), repr(node.kwargs or None), settings.settings_of(node))
         for node in graph_module.graph.nodes
     ]
     bodies = [_nodes_stamp(child) for child in graph_module.children() if isinstance(child, fx.GraphModule)]

@@ -13,7 +13,7 @@ from torch import fx
 
 from fxcost.ir import graph_ops, settings, trees, wrapping
 from fxcost.ir.call_types import Args, Func, Tree
-from fxcost.ir.provenance import provenance_of
+from fxcost.ir.provenance import follow_replacements, provenance_of
 from fxcost.ir.settings import Checkpoint, Settings
 from fxcost.ir.signatures import ArgumentBuilder, LiveNumber
 from fxcost.ir.tape import STATE_KINDS, Argument, Region, Regions, Step, Tape, Value
@@ -119,7 +119,7 @@ class GraphBuilder:
         type(self.root).__name__ = name
         self.root.set_graph(self.graph)
         if self._flat:
-            wrapping.follow_settings(self.root)
+            follow_replacements(self.root)
         else:
             self.root.recompile()
         return self.root

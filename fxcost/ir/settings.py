@@ -88,9 +88,13 @@ def inherit(graph: fx.Graph) -> None:
     if any(map(_is_new, graph.nodes)):
         _follow_readers(graph)
         _follow_neighbours(graph)
+    unusual: list[fx.Node] = []
     for node in graph.nodes:
-        own, inputs = settings_of(node), enumerate(node.all_input_nodes)
         node.meta.pop(_SOURCES, None)
+        if settings_of(node) != PLAIN:
+            unusual += node, *node.users
+    for node in dict.fromkeys(unusual):
+        own, inputs = settings_of(node), enumerate(node.all_input_nodes)
         if others := {
             at: (each.name, each.meta[KEY]) for at, each in inputs if is_call(each) and each.meta[KEY] != own
         }:

@@ -39,7 +39,8 @@ def spans_of(chain: Chain) -> np.ndarray:
             continue
         for earlier, read in itertools.pairwise((born, *reads)):
             rows += (read, read, 0, size), (earlier, read, 0, -size)
-    return np.array(sorted(rows), np.int64).reshape(-1, 4)
+    table = np.array(rows, np.int64).reshape(-1, 4)
+    return table[np.lexsort(table.T[::-1])]
 
 
 def replay_times(chain: Chain, start: np.ndarray, stop: np.ndarray, kind: int) -> np.ndarray:
@@ -111,19 +112,21 @@ class Stretch:
         ceilings = np.repeat([*[np.inf] * len(sizes), *peaks], len(PRICES))[:, None]
         gain, freed = np.zeros((2, len(prices), len(net) + 1))
         length: np.ndarray = np.zeros(gain.shape, np.int64)
+        rows = np.arange(len(prices))
         for at, allowed in enumerate(self.allowed):
             gain[:, at + 1] = gain[:, at]
             freed[:, at + 1] = freed[:, at]
-            if len(tried := np.flatnonzero(allowed)):
-                fits = inner[at, tried] <= caps
+            if len(tried := allowed.nonzero()[0]):
+                worth = gain[:, at - tried] + prices * net[at, tried] - times[at, tried]
+                worth[inner[at, tried] > caps] = -np.inf
                 if heights is not None:
-                    fits &= heights[at, tried] - freed[:, at - tried] <= ceilings
-                worth = np.where(fits, gain[:, at - tried] + prices * net[at, tried] - times[at, tried], -np.inf)
-                better = np.flatnonzero(worth.max(axis=1) > gain[:, at])
-                best = worth[better].argmax(axis=1)
-                length[better, at + 1] = tried[best] + 1
-                gain[better, at + 1] = worth[better, best]
-                freed[better, at + 1] = freed[better, at - tried[best]] + net[at, tried[best]]
+                    worth[heights[at, tried] - freed[:, at - tried] > ceilings] = -np.inf
+                best = worth.argmax(axis=1)
+                if len(better := (worth[rows, best] > gain[:, at]).nonzero()[0]):
+                    back = tried[best[better]]
+                    length[better, at + 1] = back + 1
+                    gain[better, at + 1] = worth[better, best[better]]
+                    freed[better, at + 1] = freed[better, at - back] + net[at, back]
         return [self._walk_back(row) for row in length.tolist()]
 
     def _walk_back(self, lengths: list[int]) -> list[Freeing]:

@@ -84,7 +84,7 @@ class _Tiles:
             return
         beyond, last = 2 * self.stop - self.start, self.shifts[-1]
         for shift in self.shifts if born < self.stop else (last,):
-            yield Activation(size, born + shift, tuple(at + (shift if at < beyond else last) for at in reads), saved)
+            yield Activation(size, born + shift, tuple([at + (shift if at < beyond else last) for at in reads]), saved)
 
 
 def _unmeasured(*_arguments: object) -> NoReturn:

@@ -11,7 +11,6 @@ from fxcost.ir import annotations
 from fxcost.ir.call_types import Func
 from fxcost.ir.effects import Effect
 from fxcost.ir.graphs import whole_graph
-from fxcost.ir.provenance import follow_replacements
 from fxcost.ir.signatures import Mode, Signature, freeze
 from fxcost.ir.tape import Regions, Step, Storage, Tape, Value
 from fxcost.probing.forward import evaluate
@@ -99,7 +98,6 @@ def rewritten(
     lasting = {name: annotations.peek(source, name) for name in annotations.OUTLASTING}
     annotations.start(graph_module, {"example": changed, **lasting})
     graph_module.meta = source.meta | graph_module.meta
-    follow_replacements(graph_module)
     return graph_module
 
 

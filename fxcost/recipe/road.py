@@ -32,7 +32,7 @@ def annotate_tape(tape: Tape, recipe: Recipe, timed: bool = True) -> fx.GraphMod
     """The road from `traced` on. The graph takes the tape for its own. Unless `timed`, the caller does that."""
     graph_module = _rewritten(tape, recipe)
     if recipe.costing:
-        _cost(graph_module, recipe.costing, timed)
+        _cost(graph_module, recipe.costing, timed, may_be_edited=bool(recipe.passes))
         warn_of(shapes(graph_module))
     return graph_module
 
@@ -112,7 +112,7 @@ def _refresh(graph_module: fx.GraphModule, first: Tape, last: Pass) -> None:
         raise TraceError(f"After the pass {name_of(last)}, {error}") from error
 
 
-def _cost(graph_module: fx.GraphModule, costing: Costing, timed: bool) -> None:
+def _cost(graph_module: fx.GraphModule, costing: Costing, timed: bool, may_be_edited: bool) -> None:
     """Figures that a user's pass has set on nodes stay, and the later figures follow from them."""
     chain = (
         (CountFlops(rules=costing.rules, discount_masked=costing.discount_masked), ("forward",)),
@@ -121,7 +121,7 @@ def _cost(graph_module: fx.GraphModule, costing: Costing, timed: bool) -> None:
         (EstimateTime(costing.device, measurements=costing.measurements), ("time",)),
     )
     for each, keys in chain if timed else chain[:-1]:
-        edited = {key: annotations.edits(graph_module, key) for key in keys}
+        edited = {key: annotations.edits(graph_module, key) for key in keys if may_be_edited}
         each.call(graph_module)
         for node in graph_module.graph.nodes if any(edited.values()) else ():
             node.meta.update({key: records[node.name] for key, records in edited.items() if node.name in records})

@@ -43,7 +43,7 @@ class Counter:
         self._discount = discount_masked
         self._lists: dict[int, tuple[Any, Calls]] = {}
         self._with_sums: dict[tuple[int, tuple[OpCall | None, ...]], tuple[Calls, Calls]] = {}
-        self._costs: dict[tuple[int, int], Cost] = {}
+        self._costs: dict[int, tuple[Calls, Cost]] = {}
         self._stated: dict[Any, Stated | None] = {}
         self._shares: dict[Any, Fraction] = {}
 
@@ -71,16 +71,15 @@ class Counter:
         return forward if calls == len(step.effect.calls) else forward[:calls]
 
     def cost(self, tape: Tape, step: Step, calls: Calls) -> Cost:
-        macs = flops = 0
-        for _, work in calls:
-            if work:
-                macs, flops = macs + work.macs, flops + work.flops
-        if self._discount and macs:
-            key = (step.effect, *step.inputs[3:])
-            if key not in self._shares:
-                self._shares[key] = masks.kept_share(tape, step)
-            macs, flops = int(macs * self._shares[key]), int(flops * self._shares[key])
-        return self._costs.get((macs, flops)) or self._costs.setdefault((macs, flops), Cost(macs, flops))
+        if id(calls) not in self._costs:
+            works = [work for _, work in calls if work]
+            self._costs[id(calls)] = calls, Cost(sum(work.macs for work in works), sum(work.flops for work in works))
+        cost = self._costs[id(calls)][1]
+        if not (self._discount and cost.macs):
+            return cost
+        if (key := (step.effect, *step.inputs[3:])) not in self._shares:
+            self._shares[key] = masks.kept_share(tape, step)
+        return Cost(int(cost.macs * self._shares[key]), int(cost.flops * self._shares[key]))
 
     def _count_all(self, calls: tuple[OpCall, ...]) -> Calls:
         if id(calls) not in self._lists:

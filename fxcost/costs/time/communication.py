@@ -54,6 +54,9 @@ def exposed_communication(steps: Sequence[Step], turns: Sequence[Turn]) -> list[
     exposed, now, lane_free, last = [0.0] * len(steps), 0.0, 0.0, 0
     in_flight: dict[Value, tuple[float, int]] = {}  # when each value arrives, and the step that sent for it
     for at, (step, turn) in enumerate(zip(steps, turns, strict=True)):
+        if not (in_flight or turn.communication):
+            now += turn.compute
+            continue
         arrival, sender = max((in_flight[value] for value in step.inputs if value in in_flight), default=(0.0, at))
         if turn.compute or turn.communication or turn.waits:
             exposed[sender] += max(arrival - now, 0.0)

@@ -48,7 +48,7 @@ def stretches(steps: Iterable[Calls]) -> list[list[Calls]]:
     launches: dict[int, int] = {}  # by the id of a step's calls, which equal steps share
     reads_back: dict[int, bool] = {}
     runs: list[list[Calls]] = [[]]
-    for calls in steps:
+    for calls in filter(None, steps):
         if id(calls) not in launches:
             launches[id(calls)] = sum(map(_launches, calls))
             reads_back[id(calls)] = any(synchronises(each.call) for each in calls)
@@ -116,19 +116,16 @@ def step_times(
     exposures = forward_exposure, backward_exposure, backward_exposure
     waiting = _forward_waiting(steps, forward, totals, forward_exposure)
 
-    timings, known, families = [], {}, {}
-    uses: collections.Counter[tuple[float, ...]] = collections.Counter()
-    for *directions, waited in zip(forward, backward, recompute, waiting, strict=True):
-        key = (*map(id, directions), waited)
-        if key not in known:
-            known[key], families[key] = _timing(list(map(totals, directions)), exposures, waited)
-        timings.append(known[key])
-        uses[key] += 1
+    keys = list(zip(map(id, forward), map(id, backward), map(id, recompute), waiting, strict=True))
+    uses, known, families = collections.Counter(keys), {}, {}
+    for key, turn in dict(zip(keys, range(len(keys)), strict=True)).items():
+        directions = [totals(calls[turn]) for calls in (forward, backward, recompute)]
+        known[key], families[key] = _timing(directions, exposures, waiting[turn])
     by_family: dict[str, float] = collections.defaultdict(float)
     for key, count in uses.items():
         for family, seconds in families[key].items():
             by_family[family] += count * seconds
-    return TapeTimes(tuple(timings[turn] for turn in last_turns.values()), backward_exposure, dict(by_family))
+    return TapeTimes(tuple(known[keys[turn]] for turn in last_turns.values()), backward_exposure, dict(by_family))
 
 
 def _totals_on(clock: Clock, sustained: float) -> Callable[[Calls], _Totals]:
@@ -154,22 +151,21 @@ def _host_exposure(steps: Sequence[Calls], totals: Callable[[Calls], _Totals]) -
     waiting = excess = 0.0
     for stretch in stretches(steps):
         each = list(map(totals, stretch))
-        waiting += max(sum(step.host - step.kernel - step.communication for step in each), 0.0)
-        excess += sum(step.excess for step in each)
+        waiting += max(sum([step.host - step.kernel - step.communication for step in each]), 0.0)
+        excess += sum([step.excess for step in each])
     return min(waiting / excess, 1.0) if excess else 0.0
 
 
 def _forward_waiting(
     steps: Sequence[Step], forward: Sequence[Calls], totals: Callable[[Calls], _Totals], exposure: float
 ) -> list[float]:
-    each = list(map(totals, forward))
-    if not any(step.communication for step in each):
-        return [0.0] * len(each)
-    turns = [
-        Turn(step.kernel + exposure * step.excess, step.communication, any(map(_waits, calls)))
-        for step, calls in zip(each, forward, strict=True)
-    ]
-    return exposed_communication(steps, turns)
+    turns = {}
+    for key, calls in dict(zip(map(id, forward), forward, strict=True)).items():
+        own = totals(calls)
+        turns[key] = Turn(own.kernel + exposure * own.excess, own.communication, any(map(_waits, calls)))
+    if not any(turn.communication for turn in turns.values()):
+        return [0.0] * len(forward)
+    return exposed_communication(steps, [turns[id(calls)] for calls in forward])
 
 
 def _waits(counted: Counted) -> bool:
