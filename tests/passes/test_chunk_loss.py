@@ -177,3 +177,16 @@ def test_the_logits_never_exist_whole():
     assert report.memory.peak == pytest.approx(real_memory(report.graph_module, (x, y)).peak, rel=0.05)
     assert report.memory.peak < 512 * 4096 * 4 / 2
     assert not report.unknown_ops
+
+
+def test_pieces_that_add_up_in_fp32_still_multiply_in_bf16():
+    """Their fp32 sum is larger than a piece's logits here. On an H100, fp32 products are over ten times as slow."""
+    with torch.device("meta"):
+        model = Model(plain)
+        model.embed, model.body, model.head = nn.Embedding(8, 1024), nn.Identity(), nn.Linear(1024, 2**17, bias=False)
+        ids = torch.zeros(4, 4096, dtype=torch.long)
+    few, many = (
+        fxcost.analyze(model.bfloat16(), (ids, ids), device="h100", passes=ChunkLoss(count), measurements=None)
+        for count in (8, 16)
+    )
+    assert few.step_time < many.step_time < 1.5 * few.step_time

@@ -75,6 +75,19 @@ def matmul_load(call: OpCall, macs: int, device: Device) -> Load:
     return Load(arithmetic, {"matmul_memory": traffic / device.bandwidth}, traffic, host=LIBRARY_CALL)
 
 
+def added_product_load(call: OpCall, device: Device) -> Load:
+    """`total += a @ b`. For a wider total, the product is formed in its factors' dtype, and another kernel adds it."""
+    total, a, b = call.inputs[:3]
+    macs = total.numel * a.shape[1]
+    if total.dtype == a.dtype:
+        return matmul_load(call._replace(args=(total, a, b), outputs=(total,)), macs, device)
+    product = total._replace(dtype=a.dtype)
+    load = matmul_load(call._replace(args=(a, b), outputs=(product,)), macs, device)
+    adding = 2 * total.nbytes + product.nbytes
+    serial = {"pointwise": adding / device.bandwidth}
+    return load._replace(serial=serial, traffic=load.traffic + adding, kernels=load.kernels + 1)
+
+
 def convolution_load(call: OpCall, device: Device) -> Load:
     """Each of the output and the two gradients is an implicit matmul over the same three tensors."""
     image, weight, groups = call.arg("input"), call.arg("weight"), call.arg("groups")

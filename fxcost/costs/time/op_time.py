@@ -8,7 +8,13 @@ from fxcost.costs.counts.rules.collectives import COLLECTIVE_OF
 from fxcost.costs.counts.work import Work
 from fxcost.costs.time.communication import collective_load
 from fxcost.costs.time.compiled import COMPILED, compiled_load
-from fxcost.costs.time.contractions import attention_load, convolution_load, matmul_load, recurrent_load
+from fxcost.costs.time.contractions import (
+    added_product_load,
+    attention_load,
+    convolution_load,
+    matmul_load,
+    recurrent_load,
+)
 from fxcost.costs.time.load import Load, at_power, kernel_seconds, sustained
 from fxcost.costs.time.streams import family_of, stream_load
 from fxcost.hardware.device import Device, factors_of
@@ -90,8 +96,7 @@ def op_load(call: OpCall, work: Work | None, device: Device) -> Load | None:
     elif op_name(call.op) in COMPILED:
         load = compiled_load(call, work.flops if work else 0, device)
     elif op_name(call.op) == "fxcost::add_product":
-        total, a, b = call.inputs[:3]
-        load = matmul_load(call._replace(args=(total, a, b), outputs=(total,)), total.numel * a.shape[1], device)
+        load = added_product_load(call, device)
     elif work and work.macs:
         load = (recurrent_load if name.removesuffix("_cell") in _RECURRENT else matmul_load)(call, work.macs, device)
     else:
