@@ -1,8 +1,9 @@
 """Tracing a model that takes its tokens in chunks, as in `cat([f(each) for each in x.split(n)])`, as if it did not.
 
 Such chunks cut across samples, and grow in number with the batch. So no micro-batch would make the batch's calls, and a
-large batch would make too many to trace. A first trace, with a few turns of each loop, shows that every chunk goes
-through the same steps, which take each row by itself. A second, with all rows in one chunk, must make just those.
+large batch would make too many to trace. A first trace shows that every chunk goes through the same steps, which take
+each row by itself. It has only a few turns of a loop that cannot count them. A second, with all rows in one chunk, must
+make just those steps.
 """
 
 from collections.abc import Callable, Collection, Hashable
@@ -13,7 +14,7 @@ from fxcost.ir.tape import Step, Tape, Value
 from fxcost.probing.rewriting import with_steps
 from fxcost.sharding.chunks import loops_in_one_go
 
-MOST_TURNS = 8  # that are traced of one loop, unless it turns out to be of another kind
+MOST_TURNS = 8  # that are traced of such a loop, unless it turns out to be of another kind
 
 
 def without_chunk_loops(record: Callable[[], Tape], samples: Collection[int]) -> Tape:
@@ -53,10 +54,11 @@ def _has_checkpoints(loop: Collection[Step]) -> bool:
 
 
 def _calls(tape: Tape) -> list[Hashable]:
-    """Equal for two tapes that compute the same. A guard has objects of its own, so only its inputs count."""
+    """Equal for two tapes that do the same. A guard has objects of its own, so only its inputs count."""
 
     def origin(value: Value) -> Hashable:
         return (value.producer.index, value.producer.outputs.index(value)) if value.producer else value.name
 
     calls = [(step.func if step.is_guard else step.effect.signature, *map(origin, step.inputs)) for step in tape.steps]
-    return [*calls, *map(origin, tape.outputs)]
+    assigned = [(id(each.attributes), each.name, each.value) for each in tape.assignments]
+    return [*calls, *map(origin, tape.outputs), *assigned]

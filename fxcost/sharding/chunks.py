@@ -23,7 +23,7 @@ def without_chunks(tape: Tape) -> Tape:
 def loops_in_one_go(tape: Tape) -> list[dict[Step, list[Step]]]:
     """For each loop, its steps with what takes their place: nothing, but for the one that joins the chunks."""
     structure, effects = Structure(tape), known_effects()
-    joins = (step for step in tape.steps if step.op == "cat")
+    joins = (step for step in tape.steps if step.op in ("cat", "concat", "concatenate"))
     return [loop for step in joins if (loop := _in_one_go(step, structure, effects))]
 
 
@@ -45,11 +45,16 @@ def _in_one_go(joining: Step, structure: Structure, effects: dict[Signature, Eff
         map(structure.can_be_split, filter(None, sources))
     ):
         return {}
+    if any(each and each.mode.grad != joining.mode.grad for each in splits):  # it cuts the gradient off
+        return {}
     whole: dict[Value, Value] = {}
     steps: list[Step] = []
     for step in bodies[0]:
         inputs = [whole.get(value) or _source(value, len(parts)) or value for value in step.inputs]
         given = tuple(SAME if new is old else Split(0) for new, old in zip(inputs, step.inputs, strict=True))
+        if Split(0) not in given:  # it reads state alone, as `weight.T` does
+            steps.append(step)
+            continue
         if set(follow_step(step.effect, given, Cut(parts[0].spec.shape[0])).results) != {Split(0)}:
             return {}
         draft = Draft(step, autocast=True, effects=effects)
@@ -59,7 +64,7 @@ def _in_one_go(joining: Step, structure: Structure, effects: dict[Signature, Eff
             return {}
         whole.update(zip(step.outputs, outputs, strict=True))
         steps += draft.steps
-    if steps[-1].outputs != (whole[parts[0]],) or whole[parts[0]].spec != result.spec:
+    if steps[-1].outputs != (whole.get(parts[0]),) or whole[parts[0]].spec != result.spec:
         return {}
     steps[-1].outputs = joining.outputs
     unread = (each for each in splits if each and all(inside.issuperset(structure.readers[v]) for v in each.outputs))

@@ -56,7 +56,8 @@ def test_chunks_across_samples_train_exactly(length):
 
 def test_a_batch_may_have_more_turns_than_can_be_traced(monkeypatch):
     monkeypatch.setattr(limits, "MAX_NODES", 100)
-    assert ops_of_an_exact_plan(Chunked("plain", 3), torch.randn(64, 10, 4), microbatches=2).count("linear") == 2
+    model = Written(lambda _, rows: torch.cat([each.tanh() for each in rows.split(3)]))
+    assert ops_of_an_exact_plan(model, torch.randn(64, 10, 4), microbatches=2).count("tanh") == 1
 
 
 @pytest.mark.parametrize("loop", list(LOOPS)[1:])
@@ -64,6 +65,56 @@ def test_a_batch_may_have_more_turns_than_can_be_traced(monkeypatch):
 def test_any_other_loop_stays_as_it_is_written(loop, turns):
     ops = ops_of_an_exact_plan(Chunked(loop, 3), torch.randn(2, 3 * turns // 2, 4), microbatches=1)
     assert ops.count("linear") == 1 + turns
+
+
+class Written(nn.Linear):
+    """The loop is `function(self, rows)`, on 40 rows."""
+
+    def __init__(self, function):
+        super().__init__(4, 4)
+        self.function, self.calls = function, 0
+
+    def forward(self, x):
+        return self.function(self, super().forward(x).flatten(0, 1)).square().mean()
+
+    def counted(self, rows):
+        self.calls += 1
+        return rows.tanh()
+
+
+def scaled_if_many(model, rows):
+    chunks = rows.split(3)
+    return torch.cat([each.tanh() for each in chunks]) * (2 if len(chunks) > 10 else 1)
+
+
+def cut_off(model, rows):
+    with torch.no_grad():
+        chunks = rows.split(3)
+    return torch.cat([each * model.bias for each in chunks])
+
+
+UNLIKE_ONE_TURN = {
+    "a late turn": lambda _, rows: torch.cat([each * (1 + (at > 9)) for at, each in enumerate(rows.split(3))]),
+    "the first ten": lambda _, rows: torch.cat([each.tanh() for each in rows.split(3)[:10]]),
+    "a short chunk": lambda _, rows: torch.cat([each * (1 + (len(each) < 3)) for each in rows.split(3)]),
+    "a counter": lambda model, rows: torch.cat([model.counted(each) for each in rows.split(3)]),
+    "many turns": scaled_if_many,
+    "no gradient": cut_off,
+}
+
+
+@pytest.mark.parametrize("loop", UNLIKE_ONE_TURN)
+def test_what_a_few_turns_do_not_show_is_kept(loop):
+    model = Written(UNLIKE_ONE_TURN[loop])
+    ops_of_an_exact_plan(model, torch.randn(4, 10, 4), microbatches=1)
+    assert model.calls == (14 if loop == "a counter" else 0)
+
+
+def test_a_loop_may_be_spelled_otherwise():
+    def loop(model, rows):
+        return torch.concat(tensors=[each @ model.weight.T for each in torch.split(rows, 3, dim=-2)], dim=-2)
+
+    assert ops_of_an_exact_plan(Written(loop), torch.randn(4, 10, 4), microbatches=2).count("matmul") == 1
 
 
 def test_a_branch_on_the_size_follows_the_whole_batch():
