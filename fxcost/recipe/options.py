@@ -16,7 +16,7 @@ from fxcost.passes import FuseKernels
 from fxcost.passes.shard_experts import USUAL_IMBALANCE, checked_imbalance
 from fxcost.recipe.float8 import with_float8
 from fxcost.recipe.fusing import compiled_modules, compiled_note, with_fusing
-from fxcost.recipe.rewrites import Pass, Passes, as_passes
+from fxcost.recipe.rewrites import Pass, Passes, as_passes, with_splitters_first
 from fxcost.records.files import PathLike
 
 Model = Callable[..., Any]  # an nn.Module, a function, a GraphModule or an ExportedProgram
@@ -94,12 +94,13 @@ class Recipe:
             raise UsageError("A target was given without a loss_fn. Give both, or pass the labels to the model.")
         chosen, resolved = as_optimizer(optimizer), resolve_device(device)
         costed = [key for key in user_rules(rules) if isinstance(key, type) and issubclass(key, torch.nn.Module)]
+        given = with_splitters_first(as_passes(passes))
         return cls(
             backward=bool(backward),
             autocast=dtype,
             loss_fn=loss_fn,
             opaque=(*as_opaque(opaque), *costed),
-            passes=with_float8(with_fusing(as_passes(passes)) if fuse else as_passes(passes), fp8, resolved),
+            passes=with_float8(with_fusing(given) if fuse else given, fp8, resolved),
             costing=Costing(
                 device=resolved,
                 optimizer=chosen if backward else None,

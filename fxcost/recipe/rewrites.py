@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +17,7 @@ from fxcost.capture.rearrangements import Rearrangements
 from fxcost.errors import FxcostError, FxcostWarning, PlanError, UsageError
 from fxcost.ir import annotations
 from fxcost.ir.wrapping import follow_settings, refresh_code
-from fxcost.passes.own_rewrite import OwnRewrite
+from fxcost.passes.own_rewrite import OwnRewrite, Splitter
 from fxcost.recipe.own_parameters import Outcome, restore_parameters
 from fxcost.records.plan import PassRecord
 
@@ -118,3 +119,9 @@ def _made_again(record: PassRecord) -> Pass:
         return kind(**json.loads(record.options or "{}"))
     except (TypeError, json.JSONDecodeError) as error:
         raise PlanError(f"The plan's options for {record.name} are damaged ({error}). Plan again.") from error
+
+
+def with_splitters_first(passes: tuple[Pass, ...]) -> tuple[Pass, ...]:
+    """Among each run of fxcost's own rewrites. The others hide ops in kernels, which no axis can follow."""
+    runs = (run for _, run in itertools.groupby(passes, key=lambda each: isinstance(each, OwnRewrite)))
+    return tuple(each for run in runs for each in sorted(run, key=lambda each: not isinstance(each, Splitter)))
