@@ -21,8 +21,9 @@ class ShardSequence(Splitter):
     """Returns the graph that each of `degree` devices runs on its share of the tokens. It still takes whole samples.
 
     The sequence is the axis along which attention's queries lie. `attention` is "keys" to gather keys and values,
-    "heads" to trade tokens for heads, or "auto" for whichever moves fewer bytes. Any other op that works along the
-    sequence gets its input gathered, and the graph's `meta["whole_layers"]` says which, and how much.
+    "heads" to trade tokens for heads, or "auto" for whichever has the faster kernel, or else moves fewer bytes. Any
+    other op that works along the sequence gets its input gathered, and the graph's `meta["whole_layers"]` says which,
+    and how much.
     """
 
     axis = CONTEXT

@@ -6,6 +6,7 @@ from torch import nn
 
 import fxcost
 from fxcost.errors import UsageError
+from fxcost.passes import CastToFloat8, ShardSequence
 from tests import routed, sequences, zoo
 
 
@@ -70,3 +71,36 @@ def test_only_what_mixes_along_the_sequence_is_gathered():
     model.pool = lambda tokens: tokens
     notes = planned(model, {"x": images}, context_parallel=2)._record.whole_layers
     assert any(note.startswith("conv1d in head.* needs the whole sequence") for note in notes)
+
+
+class Attention(nn.Module):
+    """Eight heads of queries share one of keys, so gathering keys moves the fewest bytes."""
+
+    def __init__(self):
+        super().__init__()
+        self.q, self.kv, self.out = nn.Linear(1024, 1024), nn.Linear(1024, 128), nn.Linear(1024, 1024)
+
+    def forward(self, x):
+        q, kv = (layer(x).unflatten(2, (-1, 128)).transpose(1, 2) for layer in (self.q, self.kv))
+        mixed = nn.functional.scaled_dot_product_attention(q, kv, kv, is_causal=True, enable_gqa=True)
+        return self.out(mixed.transpose(1, 2).flatten(2)).square().mean()
+
+
+def attention_after(passes, device="h100"):
+    with torch.device("meta"):
+        model, x = Attention().bfloat16(), torch.empty(1, 65536, 1024, dtype=torch.bfloat16)
+    return fxcost.analyze(model, x, device=device, passes=passes, measurements=None)
+
+
+@pytest.mark.parametrize("device", ["a100", "h100"])
+def test_attention_is_split_in_the_faster_way(device):
+    auto, *ways = (attention_after(ShardSequence(2, attention=way), device) for way in ("auto", "keys", "heads"))
+    assert auto.step_time == min(each.step_time for each in ways)
+
+
+def test_a_split_that_is_given_after_a_kernel_still_halves_its_layers():
+    pytest.importorskip("torchao")
+    report = attention_after([CastToFloat8(modules=""), ShardSequence(2)])
+    assert [op.forward.macs for op in report.ops if op.op == "Float8Linear"] == [
+        32768 * 1024 * width for width in (1024, 128, 1024)
+    ]

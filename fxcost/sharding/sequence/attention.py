@@ -1,8 +1,9 @@
 """Attention without a mask, among devices that each have a share of the tokens.
 
 There are two ways. By *keys*, each device gathers all keys and values for its own queries. By *heads*, the devices
-trade their tokens for a share of the heads, as in DeepSpeed-Ulysses. Both do the same arithmetic, so the one that
-moves fewer bytes is the faster. That is keys for few devices and few key heads.
+trade their tokens for a share of the heads, as in DeepSpeed-Ulysses. Both do the same arithmetic, so on the same
+kernel the one that moves fewer bytes is the faster. That is keys for few devices and few key heads. But causal
+attention by keys needs torch's flash kernel, so heads are the faster where the model's own call gets cuDNN's.
 """
 
 import math
@@ -20,6 +21,7 @@ from fxcost.sharding.sequence.shares import Tokens, gathered
 from fxcost.torch_compat import flash
 
 AUTO, KEYS, HEADS = METHODS = "auto", "keys", "heads"
+HEADS_IF_EVEN = "heads if even"  # and else keys. Tensor parallelism may yet change the number of heads
 _HEAD, _TOKEN = 1, 2  # the axes of queries, keys and values
 
 
@@ -40,7 +42,7 @@ def _attention(
         gathers = 3 if options["is_causal"] else 2  # which saves no keys, and so gathers them again
         traded = 2 * (heads * queries.share + _traded_key_heads(heads, key_heads, size) * keys.share)
         method = KEYS if heads % size or gathers * key_heads * keys.length < traded else HEADS
-    if method == HEADS:
+    if method == HEADS or (method == HEADS_IF_EVEN and not heads % size):
         return _by_heads(q, k, v, queries, keys, options)
     if options["is_causal"]:
         return _CausalByKeys.apply(q, k, v, keys, options["scale"])

@@ -16,7 +16,7 @@ from fxcost.sharding import conversions
 from fxcost.sharding.local_calls import NotLocal, local_call, with_own_draws
 from fxcost.sharding.placements import SAME, Averaged, Split
 from fxcost.sharding.sequence import shares
-from fxcost.sharding.sequence.attention import HEADS, SPLIT_ATTENTION
+from fxcost.sharding.sequence.attention import AUTO, HEADS, HEADS_IF_EVEN, SPLIT_ATTENTION
 from fxcost.sharding.sequence.finding import attention_arguments, wanted_shares
 from fxcost.sharding.sequence.following import Share, Way, picks_tokens, ways_for
 from fxcost.sharding.sequence.shares import Tokens
@@ -145,6 +145,8 @@ class _Builder:
                 and flash.takes([each.spec for each in parts], step.effect.signature.backend)
             )
             method = self._method if merges or not given["is_causal"] else HEADS
+            if method == AUTO and given["is_causal"] and any("cudnn" in call.op.name() for call in step.effect.calls):
+                method = HEADS_IF_EVEN
             draft.call(SPLIT_ATTENTION, *parts, (queries.length, keys.length), self._size, method, **options)
         results = with_own_draws(draft, CONTEXT) if given["dropout_p"] else draft.steps[-1].outputs
         self._made(step.outputs[0], queries, results[0])
