@@ -50,7 +50,7 @@ class Work(NamedTuple):
     by_sequence: bool = True
     fused: str = ""  # "kernels", or "all" with the loss in pieces
     context_parallel: int = 1
-    attention: str = "auto"
+    attention: str = "keys"
     expert_parallel: int = 1  # the published runs all force their routing to be even
 
     def options(self) -> dict[str, object]:
