@@ -113,10 +113,16 @@ def read(path: Path, warn: bool = True) -> Any:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config.name_or_path = ""
     for key in fields if warn else ():
-        if key.lower() not in known and key in vars(config) and not key.startswith("_"):
+        if key.lower() not in known and key in vars(config) and not (key.startswith("_") or _is_read(cls, key)):
             nearest = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(key, known, 1, 0.8))
             warnings.warn(f"{path}: {kind} has no setting {key!r}.{nearest}", FxcostWarning, stacklevel=2)
     return config
+
+
+def _is_read(config_class: type, key: str) -> bool:
+    """Whether the model's code asks for a key that its config does not declare, as many do for `head_dim`."""
+    files = Path(inspect.getfile(config_class)).parent.glob("modeling_*.py")
+    return any(f'config, "{key}"' in file.read_text(encoding="utf-8") for file in files)
 
 
 def _check_buildable(fields: dict[str, Any], defaults: dict[str, object], name: str) -> None:

@@ -112,6 +112,8 @@ def test_a_config_as_windows_saves_it(cli, tmp_path):
     assert as_json(cli, "analyze config.json") == expected
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"hiden_act": "relu"}))
     assert "no setting 'hiden_act'. Did you mean hidden_act?" in cli("analyze config.json")[2]
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"model_type": "qwen2", "head_dim": 8}))
+    assert "no setting" not in cli("analyze config.json")[2]  # the model reads it, though its config has no default
 
 
 def test_inference_depth_and_top(cli):
