@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fxcost.api.exports import FORMATS
 from fxcost.cli import options, padding, plan_sizes
-from fxcost.errors import PlanError, UsageError
+from fxcost.errors import DoesNotFit, PlanError, UsageError
 from fxcost.planner.patterns import MADE, PATTERNS, plainest
 from fxcost.records.layout import fields_of
 from fxcost.records.limits import whole_number
@@ -122,7 +122,12 @@ def _longest(args: argparse.Namespace) -> "tuple[Plan, str]":
     def plan_at(seq: int) -> "Plan":
         return make_plan(args, work._replace(kwargs=examples.make(examples.batch, max(seq, examples.shortest))))
 
-    seq, plan = plan_sizes.largest_plan(plan_at, examples.seq, min(_LENGTH_UNIT, most), most)
+    unit = min(_LENGTH_UNIT, most)
+    try:
+        seq, plan = plan_sizes.largest_plan(plan_at, examples.seq, unit, most)
+    except DoesNotFit as error:
+        lines = error.lines()
+        raise DoesNotFit(f"The figures are for {unit} tokens, the fewest tried. {next(lines)}", lines) from error
     _note_padding(plan, args, work)
     return plan, f"Longest sequence that fits, to within 3%: {seq:,}{examples.context_note(seq)}"
 

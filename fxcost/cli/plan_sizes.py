@@ -17,7 +17,8 @@ def largest_plan(plan_at: Callable[[int], "Plan"], start: int, unit: int, most: 
     """The largest multiple of `unit` up to `most` that has a plan. If none has, the error is that of the smallest."""
     best: Plan | None = None
     fits, beyond = 0, most // unit + 1
-    too_large, count = beyond, min(max(start // unit, 1), beyond - 1)
+    first = min(max(start // unit, 1), beyond - 1)
+    too_large, count = beyond, first
     while True:
         try:
             best, fits = plan_at(count * unit), count
@@ -27,7 +28,10 @@ def largest_plan(plan_at: Callable[[int], "Plan"], start: int, unit: int, most: 
             too_large = count
         if best and too_large - fits <= max(fits // _RESOLUTION, 1):
             return fits * unit, best
-        count = min(2 * fits, beyond - 1) if too_large == beyond else (fits + too_large) // 2
+        if not best and too_large < first:  # two have failed, and often the weights alone are too large
+            count = 1
+        else:
+            count = min(2 * fits, beyond - 1) if too_large == beyond else (fits + too_large) // 2
 
 
 def run_several(runs: Sequence[argparse.Namespace], plan_of: Callable[[argparse.Namespace], "Plan"]) -> None:

@@ -105,6 +105,18 @@ def test_the_largest_size_is_found_to_within_3_percent(start, limit):
     assert plan == f"plan of {size}" and best / (1 + 1 / 32) <= size <= best and size % 128 == 0
 
 
+def test_where_no_size_fits_three_tries_show_it():
+    tried = []
+
+    def plan_at(size):
+        tried.append(size)
+        raise PlanError("No plan fits.")
+
+    with pytest.raises(PlanError):
+        largest_plan(plan_at, 8192, 128, 2**24)
+    assert tried == [8192, 4096, 128]
+
+
 def test_the_longest_sequence_of_a_plan_fits_and_the_next_does_not(cli, tmp_path):
     flags = f"{ONE_GPU} --batch 1 --memory-limit 2MB"
     seq = int(
