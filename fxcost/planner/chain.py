@@ -126,6 +126,11 @@ class Chain:
         return Costs(running_sum(self.costs.table, axis=1))
 
     @cached_property
+    def forward_before(self) -> np.ndarray:
+        """`prefix.forward`, which is all that most chains of a search are asked for."""
+        return running_sum(self.costs.forward, axis=1)
+
+    @cached_property
     def ranges(self) -> Ranges:
         return Ranges(self.costs, self.shared)
 

@@ -44,16 +44,26 @@ class Events:
         orders = [order.codes for order in schedule.orders]
         self.offsets = np.cumsum([0, *map(len, orders)])
         self.code = np.fromiter(itertools.chain.from_iterable(orders), np.int32)
-        self.rank = np.repeat(np.arange(ranks, dtype=np.int32), np.diff(self.offsets))
-        self.stage, self.kind = self.stages_of[self.rank, self.code // 4].astype(np.int32), self.code % 4
 
     def forget(self) -> None:
         """Let go of the tables that are large and quick to make again."""
-        for name in ("microbatch", "source", "_outgoing", "_waves"):
+        for name in ("rank", "stage", "kind", "microbatch", "source", "_outgoing", "_waves"):
             vars(self).pop(name, None)
 
     def of(self, rank: int) -> slice:
         return slice(self.offsets[rank], self.offsets[rank + 1])
+
+    @functools.cached_property
+    def rank(self) -> np.ndarray:
+        return np.repeat(np.arange(self.ranks, dtype=np.int32), np.diff(self.offsets))
+
+    @functools.cached_property
+    def stage(self) -> np.ndarray:
+        return self.stages_of[self.rank, self.code // 4].astype(np.int32)
+
+    @functools.cached_property
+    def kind(self) -> np.ndarray:
+        return self.code % 4
 
     @functools.cached_property
     def microbatch(self) -> np.ndarray:
@@ -81,8 +91,9 @@ class Events:
     @functools.cached_property
     def tick(self) -> np.ndarray:
         """When each action would end if F, I and W took one tick each. An order that would deadlock is refused."""
-        source, length = self.source.tolist(), (1 + (self.kind == B)).tolist()
-        ends = [-1] * len(source) + [0]
+        ticks = np.append(np.full(len(self.code), -1, np.int32), np.int32(0))
+        # Views are as quick as lists here, and a tenth of their size.
+        source, length, ends = self.source.data, (1 + (self.kind == B)).data, ticks.data
         cursor, stop, clock = self.offsets[:-1].tolist(), self.offsets[1:].tolist(), [0] * self.ranks
         ready = list(range(self.ranks))
         blocked: dict[int, int] = {}
@@ -108,7 +119,7 @@ class Events:
                 f"The schedule {self.schedule.name} would deadlock: {', and '.join(sorted(waits)[:4])}. "
                 "Move an action that is waited for ahead of its own rank's wait."
             )
-        return np.array(ends[:-1], np.int32)
+        return ticks[:-1]
 
     def _named(self, action: int) -> str:
         return f"{self.stage[action]}{ACTION_KINDS[self.kind[action]]}{self.microbatch[action]}"

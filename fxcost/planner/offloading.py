@@ -101,8 +101,8 @@ class Offloading:
 
     def _rooms(self, edges: np.ndarray, kind: int) -> np.ndarray:
         """[direction, segment]: the bytes that can travel while the next segment runs."""
-        prefix = self._chain.prefix[kind, edges]
-        seconds = np.diff([prefix.forward, prefix.backward])
+        costs = self._chain.costs[kind]
+        seconds = np.diff(running_sum(np.array([costs.forward, costs.backward]), axis=1)[:, edges])
         return np.pad(seconds[:, 1:], ((0, 0), (0, 1))) / self._link.sending
 
     def _waiting(self, sent: np.ndarray, rooms: np.ndarray) -> np.ndarray:
@@ -151,7 +151,7 @@ def _segment_edges(chain: Chain) -> np.ndarray:
     """What comes before the blocks goes with the first, and what follows them is a segment of its own."""
     if len(chain.blocks) > 1:
         return np.unique([0, *chain.blocks[1:], chain.blocks_end, len(chain)])
-    forward = chain.prefix.forward[0]
+    forward = chain.forward_before[0]
     return np.unique([0, *np.searchsorted(forward, np.linspace(0, forward[-1], SEGMENTS + 1)[1:-1]), len(chain)])
 
 

@@ -72,7 +72,7 @@ def balance(pricing: Pricing, positions: np.ndarray, thorough: bool) -> np.ndarr
     """Partitions that even out the stages' times, recomputation included, under the ranks' limits."""
     chain, events = pricing.chain, pricing.events
     positions = edges(chain, positions)[:, 0]
-    times = chain.prefix.time
+    times = chain.ranges.prefix.time
     speeds = 1 / np.maximum(times[pricing.kinds, -1], 1e-30)
     path = _quantiles(np.diff(times[0, positions]), speeds)
     width = max(math.isqrt(STAGE_RANGES // events.stages), 24)
@@ -233,7 +233,7 @@ def _stage_tables(pricing: Pricing, windows: Sequence[np.ndarray]) -> list[tuple
 def _moves(pricing: Pricing, positions: np.ndarray, path: np.ndarray) -> np.ndarray:
     """Neighbours of `path`, the likeliest first: one cut moved, or a run of cuts moved by the same time."""
     chain, events = pricing.chain, pricing.events
-    before = chain.prefix[0, positions].time
+    before = chain.ranges.prefix.time[0, positions]
     own = pricing.prices(positions[path][:, None]).costs.time[:, 0]
     load = own + own[events.stages_of].mean(axis=1)[events.placement]
     order = np.argsort(-load, kind="stable").tolist()

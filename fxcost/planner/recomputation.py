@@ -50,7 +50,7 @@ class Recomputation:
     def __init__(self, chain: Chain, working: np.ndarray | None = None) -> None:
         self.chain = chain
         self.curve = chain.kept[1:] + (chain.working if working is None else working)
-        self.plain = RecomputeLevel(chain.kept, RangeMax(self.curve), np.zeros(chain.prefix.shape))
+        self.plain = RecomputeLevel(chain.kept, RangeMax(self.curve), np.zeros(chain.forward_before.shape))
         self._options: dict[tuple[int, int, int], list[Option]] = {}
         self.offloadings: dict[Hashable, Any] = {}  # what `Offloading` has worked out from it, for each link
 
@@ -78,7 +78,7 @@ class Recomputation:
         chain, (start, stop, net) = self.chain, _columns(regions)
         region = np.searchsorted(start, np.arange(len(chain)), "right") - 1
         region[np.arange(len(chain)) >= stop[region]] = -1
-        forward = chain.prefix.forward[0]
+        forward = chain.forward_before[0]
         replayed = replay_times(chain, start, stop, 0) / np.maximum(forward[stop] - forward[start], 1e-30)
         time = chain.costs.forward * np.append(replayed, 0)[region]
         born, last, saved, _ = self._spans.T

@@ -45,7 +45,7 @@ def spans_of(chain: Chain) -> np.ndarray:
 
 def replay_times(chain: Chain, start: np.ndarray, stop: np.ndarray, kind: int) -> np.ndarray:
     """The seconds that regions take to run again."""
-    last, before = chain.last_saver[stop], chain.prefix.forward[kind]
+    last, before = chain.last_saver[stop], chain.forward_before[kind]
     time = before[last] - before[start] + chain.costs.forward[kind, last] * chain.last_replay[last]
     return np.where(last >= start, time, 0.0)
 

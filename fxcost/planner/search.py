@@ -147,11 +147,11 @@ class Search:
 
     def _refine(self, trial: Trial) -> list[Trial]:
         place = self._trials.pop(trial)
-        if (pricing := getattr(trial, "pricing", None)) and pricing.events is not self._simulated:
+        children = list(trial.refined())
+        if (pricing := getattr(children and children[0], "pricing", None)) and pricing.events is not self._simulated:
             if self._simulated and self.question.forms.large:
                 self._simulated.forget()
             self._simulated = pricing.events
-        children = list(trial.refined())
         for at, child in enumerate(children):
             self._trials[child] = place if len(children) == 1 else (*place, at)
         return children

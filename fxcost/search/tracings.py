@@ -64,6 +64,7 @@ class Tracings:
             except (TraceError, GuardError, NotExact) as error:
                 self._refused[form] = error
                 return None
+            collector.sweep()  # the graphs that passes have replaced
             others = [timer.estimate(graph_module) for timer in self._timers[1:]]
             costed = costed_ops(graph_module, "plan", [None, *others])
             costed.chain.meeting = meeting
