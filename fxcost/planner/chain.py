@@ -121,13 +121,8 @@ class Chain:
         return replace(self.widen(), meeting=self.meeting) if self.widen else self
 
     @cached_property
-    def prefix(self) -> Costs:
-        """[kind of device, position]: of the ops before it."""
-        return Costs(running_sum(self.costs.table, axis=1))
-
-    @cached_property
     def forward_before(self) -> np.ndarray:
-        """`prefix.forward`, which is all that most chains of a search are asked for."""
+        """[kind of device, position]: the seconds of the forward of the ops before it."""
         return running_sum(self.costs.forward, axis=1)
 
     @cached_property

@@ -186,7 +186,7 @@ class _Rank:
     def host_peak(self, choice: Choice) -> int:
         """In a stage's last backward, its late blocks' gradients arrive while its early activations are still there."""
         sent, (state, grads, _) = [each.on_host for each in self.measure(choice)], self.on_host
-        prefix, meeting = self.pricing.chain.prefix[0], 0.0
+        prefix, meeting = self.pricing.chain.ranges.prefix[0], 0.0
         for (_, stop), option, size in zip(self.ranges, choice, sent, strict=True):
             if len(starts := np.add(option.offloaded.lasts[1:], 1)):  # of the segments two after the first, and so on
                 done = prefix[stop] - prefix[starts]

@@ -61,7 +61,7 @@ def test_a_sketch_has_the_whole_models_costs(kind, layers, degree, fuse, checkpo
         model.gradient_checkpointing_enable()
     tracings = tracings_of(model, inputs, fuse)
     sketch, whole = tracings.sketch(form := Form(1, (("tensor", degree),))), tracings.costed(form).chain
-    assert np.allclose(sketch.prefix.table, whole.prefix.table, rtol=1e-6, atol=0)
+    assert np.allclose(sketch.ranges.prefix.table, whole.ranges.prefix.table, rtol=1e-6, atol=0)
     assert np.allclose(sketch.totals.table, whole.totals.table, rtol=1e-6, atol=0)
     assert sorted(sketch.activations) == sorted(whole.activations) and sorted(sketch.units) == sorted(whole.units)
     for name in ("crossing", "returning", "roughness", "opens", "blocks", "layers"):
@@ -73,7 +73,9 @@ def test_other_sizes_follow_from_two_traces():
     tracings = tracings_of(model, {name: ids.expand(8, -1).contiguous() for name, ids in inputs.items()})
     sketch = [tracings.sketch(Form(size)) for size in (2, 8, 4)][-1]
     assert tracings.tapes.accepted == {2, 8}
-    assert np.allclose(sketch.prefix.table, tracings.costed(Form(4)).chain.prefix.table, rtol=1e-6, atol=0)
+    assert np.allclose(
+        sketch.ranges.prefix.table, tracings.costed(Form(4)).chain.ranges.prefix.table, rtol=1e-6, atol=0
+    )
 
 
 def test_blocks_of_one_class_and_unequal_sizes_are_costed_whole():
