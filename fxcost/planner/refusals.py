@@ -26,7 +26,7 @@ def last_resort(search: Search, remedy: Callable[[Candidate], str]) -> Candidate
         raise _uncuttable(question.forms, question.choices, ranks)
     if nearest.shortfall > 0:
         raise _too_large(nearest, question.choices, remedy(nearest))
-    return nearest
+    return search.best(within=nearest.step_time, settled=True) or nearest  # the way to it has passed other cuts
 
 
 def _simplest(shapes: Sequence[BatchSharing]) -> BatchSharing:

@@ -26,6 +26,7 @@ from fxcost.planner.floors import Bound, Variant, floor_of
 from fxcost.planner.forms import Form, Forms, Least
 from fxcost.planner.patterns import ONE_BY_ONE, PATTERNS, WITH_SPLIT_BACKWARD, Pattern
 from fxcost.planner.pricing import Cluster, Estimate, Pricing
+from fxcost.records.layout import Layout
 
 MOST_STAGES_PER_RANK = 4
 POLISH_GAIN = 0.04  # the most that moving cuts has been seen to gain over a first balance, with one stage a rank
@@ -92,6 +93,14 @@ class Question:
         if not (variants and (least := self.forms.least(shape.form))):
             return Bound(0.0, 0.0)
         return floor_of(least, shape.cluster, variants, self.choices.recompute, alike=self.forms.large)
+
+    def held_back_by_memory(self) -> Iterator[tuple[Layout, float]]:
+        """The layouts of the shapes that are sure not to fit as they are, with the least time that they would take."""
+        for shape in self.shapes:
+            if (least := self.forms.least(shape.form)) and (variants := self.variants(shape)):
+                plain = floor_of(least, shape.cluster, variants, "none", alike=self.forms.large)
+                if plain.lack:
+                    yield shape.cluster.layout, plain.time
 
     def hope(self, pricing: Pricing, cuts: np.ndarray, estimate: Estimate) -> tuple[np.ndarray, np.ndarray]:
         """[case]: the two parts of a bound. An estimate of memory is the surer, the more ops it averages over."""

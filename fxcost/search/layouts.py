@@ -23,13 +23,15 @@ from fxcost.records.layout import LEANEST, SHARDED_STATE, SHARDINGS, Layout
 from fxcost.records.limits import MAX_MICROBATCHES, MAX_RANKS
 from fxcost.records.mesh import CONTEXT, TENSOR, Mesh
 from fxcost.records.units import format_seconds
-from fxcost.search.picking import Pick, parts_of, pick, reason_for
+from fxcost.search.picking import Parts, Pick, fastest_within, parts_of, pick, reason_for
 from fxcost.search.splits import suiting_the_model
 from fxcost.search.tracings import Tracings
 from fxcost.stages.cluster import cluster_of
 
 RUNNERS_UP = 3
 WORTH_SAYING = 1.03  # times as fast
+WORTH_LISTING = 1.005
+ABOVE_THE_FLOOR = 1.1  # about what uneven stages and copies to the host add to a large model's least time
 MOST_GROWTH = 64  # how many times as many devices are tried, where nothing fits
 _LONG_SHARE = 8192  # tokens. The usual length of a sample, for which sharding and recomputing have room
 
@@ -99,23 +101,38 @@ class MeshSearch:
     def _with_offloading(
         self, degrees: Degrees, search: Search, picked: Pick | None, progress: Callable[[float], None]
     ) -> tuple[Search, Pick | None]:
-        """All layouts are searched again only if nothing fits. Else the most to gain is what recomputation costs."""
+        """All layouts are searched again only if nothing fits. Else only those that would be faster with more memory.
+
+        A large model's must then be fast enough to be picked, and a small one's to be listed.
+        """
         device = self._devices[0]
         if picked is None:
             if search.fits():
                 return search, None
             offloading = Search(self._forms, self.choices, self._offloading_shapes(degrees), progress)
             return (offloading, found) if (found := pick(offloading, device)) else (search, None)
-        chosen = picked.chosen
-        parts = parts_of(chosen.layout)
-        within = chosen.step_time / (1 + comparison_error(device, parts, parts | {OFFLOADED}))
-        if chosen.pricing.step_times(chosen.prices, 0 * chosen.replay)[0] >= within:
+        chosen, fastest = picked
+
+        def to_win(parts: Parts) -> float:
+            return chosen.step_time / (1 + comparison_error(device, parts_of(chosen.layout), parts | {OFFLOADED}))
+
+        @functools.cache
+        def within(parts: Parts) -> float:
+            return to_win(parts) if self._forms.large else fastest.step_time / WORTH_LISTING
+
+        held_back, slack = search.question.held_back_by_memory(), ABOVE_THE_FLOOR if self._forms.large else 1.0
+        layouts = [layout for layout, time in held_back if slack * time < within(parts_of(layout))]
+        if chosen.pricing.step_times(chosen.prices, 0 * chosen.replay)[0] < within(parts_of(chosen.layout)):
+            layouts.append(chosen.layout)
+        grids = sorted({(each.mesh.ranks, each.mesh.replicas, each.mesh.size(TENSOR)) for each in layouts})
+        pinned = (degrees._replace(ranks=ranks, data_parallel=n, tensor_parallel=tensor) for ranks, n, tensor in grids)
+        shapes = [shape for each in pinned for shape in self._offloading_shapes(each)]
+        shapes = [shape for shape in shapes if shape.form in self._forms.known or not self._forms.large]
+        faster = fastest_within(Search(self._forms, self.choices, shapes), within)
+        if faster is None:
             return search, picked
-        mesh = chosen.layout.mesh
-        pinned = degrees._replace(ranks=mesh.ranks, data_parallel=mesh.replicas, tensor_parallel=mesh.size(TENSOR))
-        shapes = [shape for shape in self._offloading_shapes(pinned) if shape.form in self._forms.known]
-        faster = Search(self._forms, self.choices, shapes).best(within=within, settled=True)
-        return search, Pick(faster, faster) if faster else picked
+        wins = faster.step_time < to_win(parts_of(faster.layout))
+        return search, Pick(faster if wins else chosen, min(faster, fastest, key=lambda each: each.step_time))
 
     def _offloading_shapes(self, degrees: Degrees) -> list[BatchSharing]:
         return [shape for each in degrees.offloading() for shape in self._shapes(each)]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fxcost.costs.time.error import SHARDED, comparison_error, traits_of
@@ -48,6 +48,15 @@ def pick(search: Search, device: Device) -> Pick | None:
             return Pick(chosen, chosen if parts == most else fastest)
         settled.add(parts)
     return None
+
+
+def fastest_within(search: Search, within: Callable[[Parts], float]) -> Candidate | None:
+    """Of the candidates that take less than `within` allows their kind. It is settled."""
+    found: Candidate | None = None
+    for parts in _kinds(search):
+        limit = min(within(parts), found.step_time if found else math.inf)
+        found = search.best(lambda layout: parts_of(layout) == parts, limit, settled=True) or found  # noqa: B023
+    return found
 
 
 def reason_for(search: Search, chosen: Candidate, others: Sequence[Candidate], device: Device) -> str:

@@ -178,6 +178,11 @@ def test_nor_where_only_a_split_backward_fits_one_sharded_stage():
 
 
 @pytest.mark.sweep
+def test_nor_one_that_offloads_on_another_mesh():
+    pinned_is_no_faster([4, 2, 8, 4, 1], 512, 128, 0.7, ("shard", "state"))
+
+
+@pytest.mark.sweep
 @pytest.mark.timeout(3600)
 @pytest.mark.filterwarnings("ignore::fxcost.errors.FxcostWarning")
 @settings(max_examples=30, phases=[Phase.generate])

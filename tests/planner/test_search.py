@@ -89,6 +89,11 @@ def test_no_partition_is_better_and_no_limit_is_broken(problem):
     against_exhaustive(*problem)
 
 
+def test_nor_where_no_plan_was_expected_to_fit():
+    layers = zip((1024, 256, 256, 256, 512, 1024), ("skip", "tie", "gelu", "tie", "skip", "relu"), strict=True)
+    against_exhaustive(Graph(layers), ["a100-80gb"] * 2, "gpipe", per_rank=1, count=8, tightness=0.8)
+
+
 @pytest.mark.sweep
 @pytest.mark.timeout(1800)
 @settings(max_examples=150)
