@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -96,7 +96,7 @@ def test_nor_where_no_plan_was_expected_to_fit():
 
 @pytest.mark.sweep
 @pytest.mark.timeout(1800)
-@settings(max_examples=150)
+@settings(max_examples=150, phases=[Phase.generate])
 @given(problems(most=9))
 def test_sweep(problem):
     against_exhaustive(*problem)
