@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks.options import parser_of
 
-MODELS = ("llama-3-8b", "resnet50", "efficientnet_b0", "gpt2")
+MODELS = ("llama-3-8b", "llama-3-70b", "resnet50", "efficientnet_b0", "gpt2")
 
 
 def build(name: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:

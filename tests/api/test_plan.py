@@ -92,6 +92,7 @@ def test_the_same_inputs_give_the_same_plan_with_its_runners_up():
     assert first.runners_up and all(each.step_time >= 0.995 * first.step_time for each in first.runners_up)
 
 
+@pytest.mark.sweep
 def test_memory_limits():
     model, x = blocks()
     free = plan(model, x, ranks=2, **PINNED)

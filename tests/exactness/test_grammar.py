@@ -238,6 +238,7 @@ def test_nothing_is_wrong_and_only_mixing_inside_the_model_is_refused():
     assert not needless and counts["mixes inside", "refused"] and counts["does not", "exact"] > 20
 
 
+@pytest.mark.sweep
 def test_replicas_with_one_micro_batch_each_are_never_refused():
     for needless, counts in on_ranks(2, outcomes, generated(20), ON_REPLICAS):
         assert not needless and counts["mixes inside", "exact"]

@@ -62,6 +62,7 @@ def test_counts_of_tokens_share_their_tuning():
 
 
 @compiled
+@pytest.mark.sweep
 def test_under_the_interpreter():
     # Triton reads the variable as it is imported, so the interpreter needs a process of its own.
     here = Path(__file__)

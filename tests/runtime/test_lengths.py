@@ -44,6 +44,7 @@ def counted():
         yield model, lambda: sum(1 for _ in iter(last.__next__, next(calls)))
 
 
+@pytest.mark.sweep
 def test_a_second_epoch_traces_nothing_and_the_traces_keep_little(counted):
     model, traces = counted
     pipe, lengths = plan_for(model, *batch(50), microbatches=2).pipeline(model), range(1, 51)

@@ -205,6 +205,7 @@ def _on_four(folder):
     _files(folder, layouts.FOUR)
 
 
+@pytest.mark.sweep
 def test_on_four_processes(tmp_path):
     on_ranks(4, _on_four, tmp_path, second_device=True)
 

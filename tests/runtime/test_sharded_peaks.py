@@ -73,6 +73,7 @@ def test_a_tensor_that_one_step_frees_late_is_no_part_of_the_steady_peak():
     assert steady_peak_of(step, [torch.empty(10)], torch.device("cpu")) == 4 * 2010
 
 
+@pytest.mark.sweep
 def test_real_peaks_are_within_five_percent():
     cases = [
         (8, 256, "none", sharded("full", 2)),
