@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from fxcost.capture.comprehensions import cannot_count_turns
 from fxcost.capture.recorder import Recorder
 from fxcost.ir.call_types import Func
+from fxcost.ir.contexts import set_meanwhile
 from fxcost.ir.tape import Source, Step
 
 Place = tuple[str, Source]  # a module, and a line of its code
@@ -30,13 +31,8 @@ class Chunking:
 _chunking: contextvars.ContextVar[Chunking | None] = contextvars.ContextVar("chunking", default=None)
 
 
-@contextlib.contextmanager
-def following(chunking: Chunking) -> Iterator[Chunking]:
-    token = _chunking.set(chunking)
-    try:
-        yield chunking
-    finally:
-        _chunking.reset(token)
+def following(chunking: Chunking) -> contextlib.AbstractContextManager[None]:
+    return set_meanwhile(_chunking, chunking)
 
 
 def split(recorder: Recorder, func: Func, *args: Any, **kwargs: Any) -> object:

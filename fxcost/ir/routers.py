@@ -4,10 +4,10 @@ import contextlib
 import contextvars
 import dataclasses
 import math
-from collections.abc import Iterator
 
 import torch
 
+from fxcost.ir.contexts import set_meanwhile
 from fxcost.ir.tape import Value
 
 _CHOOSING = ("topk", "argmax", "max")
@@ -52,11 +52,6 @@ _routing: contextvars.ContextVar[MadeUpRouting | None] = contextvars.ContextVar(
 made_up_routing = _routing.get
 
 
-@contextlib.contextmanager
-def making_up(routing: MadeUpRouting) -> Iterator[MadeUpRouting]:
+def making_up(routing: MadeUpRouting) -> contextlib.AbstractContextManager[None]:
     """Meanwhile, a recording that needs the values of a choice gets these."""
-    token = _routing.set(routing)
-    try:
-        yield routing
-    finally:
-        _routing.reset(token)
+    return set_meanwhile(_routing, routing)

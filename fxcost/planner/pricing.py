@@ -99,9 +99,8 @@ class Pricing:
         """The same for the weights in each entry of `Ranges.again`, which two ranks hold."""
         sizes, entries = np.unique(self.chain.ranges.again.grads[0], return_inverse=True)
         is_shared = self.events.ranks > 1
-        return np.array([max(self.cluster.tie(int(size), 2), 0.0) if size and is_shared else 0.0 for size in sizes])[
-            entries
-        ]
+        seconds = [max(self.cluster.tie(int(size), 2), 0.0) if size and is_shared else 0.0 for size in sizes]
+        return np.array(seconds)[entries]
 
     @cached_property
     def moments(self) -> np.ndarray:

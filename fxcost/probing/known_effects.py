@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 from collections.abc import Iterator
 
+from fxcost.ir.contexts import set_meanwhile
 from fxcost.ir.effects import Effect
 from fxcost.ir.signatures import Signature
 
@@ -19,8 +20,5 @@ def known_effects() -> dict[Signature, Effect]:
 @contextlib.contextmanager
 def sharing_effects() -> Iterator[None]:
     """For a time in which neither the model's code nor torch's settings change."""
-    token = _shared.set({})
-    try:
+    with set_meanwhile(_shared, {}):
         yield
-    finally:
-        _shared.reset(token)

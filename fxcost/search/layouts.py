@@ -30,7 +30,7 @@ from fxcost.stages.cluster import cluster_of
 
 RUNNERS_UP = 3
 WORTH_SAYING = 1.03  # times as fast
-WORTH_LISTING = 1.005
+WORTH_LISTING = 1.005  # times as fast. A layout that may offload and does not only ties with the plain one
 ABOVE_THE_FLOOR = 1.1  # about what uneven stages and copies to the host add to a large model's least time
 MOST_GROWTH = 64  # how many times as many devices are tried, where nothing fits
 _LONG_SHARE = 8192  # tokens. The usual length of a sample, for which sharding and recomputing have room
