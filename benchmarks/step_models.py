@@ -40,7 +40,7 @@ class _Recurrent(nn.Module):
         return self.head(self.layers(self.embed(x))[0])
 
 
-def _image(name: str, batch: int, size: int, **options: Any) -> Callable[[int], Case]:
+def image(name: str, batch: int, size: int, **options: Any) -> Callable[[int], Case]:
     def build(scale: int) -> Case:
         import timm
 
@@ -61,7 +61,7 @@ def _text(auto: str, kind: str, batch: int, length: int, **options: Any) -> Call
     return build
 
 
-def _recurrent(layer: type[nn.RNNBase], batch: int, length: int, width: int) -> Callable[[int], Case]:
+def recurrent(layer: type[nn.RNNBase], batch: int, length: int, width: int) -> Callable[[int], Case]:
     def build(scale: int) -> Case:
         x = torch.randint(1000, (batch * scale, length))
         return Case(_Classifier(_Recurrent(layer, width, 1000)), {"x": x, "labels": x.clone()})
@@ -73,15 +73,15 @@ _LAYERS = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4,
 
 # Each takes a multiple of its batch, and returns a model whose output is its loss.
 MODELS: dict[str, Callable[[int], Case]] = {
-    "resnet18": _image("resnet18", 8, 112),
-    "mobilenet_v2": _image("mobilenetv2_100", 8, 128),
-    "efficientnet_b0": _image("efficientnet_b0", 4, 128),
-    "convnext_atto": _image("convnext_atto", 8, 128),
-    "regnetz_evos": _image("regnetz_b16_evos", 8, 128),
-    "vit_tiny": _image("vit_tiny_patch16_224", 2, 224),
+    "resnet18": image("resnet18", 8, 112),
+    "mobilenet_v2": image("mobilenetv2_100", 8, 128),
+    "efficientnet_b0": image("efficientnet_b0", 4, 128),
+    "convnext_atto": image("convnext_atto", 8, 128),
+    "regnetz_evos": image("regnetz_b16_evos", 8, 128),
+    "vit_tiny": image("vit_tiny_patch16_224", 2, 224),
     "gpt2": _text("AutoModelForCausalLM", "gpt2", 4, 128, **_LAYERS),
     "llama": _text("AutoModelForCausalLM", "llama", 4, 256, intermediate_size=688, num_key_value_heads=2, **_LAYERS),
     "bert": _text("AutoModelForMaskedLM", "bert", 8, 64, intermediate_size=1024, **_LAYERS),
-    "lstm": _recurrent(nn.LSTM, 32, 64, 256),
-    "gru": _recurrent(nn.GRU, 32, 64, 256),
+    "lstm": recurrent(nn.LSTM, 32, 64, 256),
+    "gru": recurrent(nn.GRU, 32, 64, 256),
 }

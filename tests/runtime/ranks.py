@@ -1,8 +1,10 @@
 """Running a check on several processes, and comparing a pipeline with the unsplit model there."""
 
 import copy
+import functools
 import math
 import multiprocessing
+import os
 import random
 import warnings
 
@@ -30,6 +32,21 @@ def on_ranks(processes, function, *args, timeout=120, second_device=False, **opt
     if second_device:
         options |= {"backend": BACKEND, "prepare": install}
     return run_locally(_quietly, processes, function, args, timeout=timeout, start_method="forkserver", **options)
+
+
+def on_gpus(processes, function, *args, timeout=150):
+    """Over NCCL, on however many GPUs there are. A process that has used CUDA cannot fork, so these start afresh."""
+    options = {"backend": "nccl", "prepare": functools.partial(_take_a_gpu, processes), "timeout": timeout}
+    return run_locally(_quietly, processes, function, args, **options)
+
+
+def _take_a_gpu(processes):
+    """NCCL lets two ranks share a GPU only if it takes them for two machines. They then talk over loopback."""
+    rank, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+    if gpus < processes:
+        os.environ |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_NET": "Socket", "LOCAL_RANK": str(rank % gpus)}
+    torch.cuda.set_device(rank % gpus)
+    torch.backends.cudnn.allow_tf32 = False  # the truth is a CPU's
 
 
 def _quietly(function, args):

@@ -179,18 +179,6 @@ def test_many_steps_converge_as_in_one_process_and_hold_no_more_tensors(steps):
         assert losses[-50:, 0].mean() < losses[:10, 0].mean() / 20 and late <= early
 
 
-def _on_gpus():
-    model, _, kwargs, _ = example("gpt2")
-    reference, expected = unsplit(model, (), kwargs)
-    pipe = make_plan(model, (), kwargs, microbatches=4, schedule="zbv").pipeline(model)
-    torch.testing.assert_close(pipe.step((), kwargs).cpu(), expected, rtol=1e-3, atol=1e-4)
-    norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 1e9)
-    torch.testing.assert_close(pipe.clip_grad_norm_(1e9).cpu(), norm, rtol=1e-3, atol=0)
-    for name, parameter in pipe.named_parameters(local=True):
-        torch.testing.assert_close(parameter.grad.cpu(), reference.get_parameter(name).grad, rtol=1e-2, atol=1e-4)
-    _permutation()
-
-
 def _permutation():
     model, x = Shuffled(), torch.randn(4, 8)
     split = ["last"] if dist.get_world_size() > 1 else "auto"
@@ -213,8 +201,3 @@ class Shuffled(nn.Module):
 
 def test_a_permutation_crosses_a_cut():
     on_ranks(2, _permutation)
-
-
-@pytest.mark.gpu
-def test_over_nccl():
-    on_ranks(min(torch.cuda.device_count(), 2), _on_gpus, backend="nccl")
