@@ -10,6 +10,7 @@ from fxcost.capture import next_forward, python_draws
 from fxcost.capture.next_forward import Call
 from fxcost.capture.recorder import Recorder
 from fxcost.errors import FxcostError
+from fxcost.ir.contexts import set_meanwhile
 from fxcost.ir.tape import Tape
 
 _DRAWS = (
@@ -55,14 +56,11 @@ class Doubts:
             return
         owner = model if isinstance(model, torch.nn.Module) else getattr(model, "__self__", None)
         twice = next_forward.TwoForwards(model, owner if isinstance(owner, torch.nn.Module) else None, loss_fn)
-        token = _is_checking.set(True)
         try:
-            with python_draws.undrawn():
+            with set_meanwhile(_is_checking, True), python_draws.undrawn():
                 tape = record(twice.function, (call, call))
             found = _DRAWS if _DRAWS in tape.departures else twice.difference(tape)
         except (FxcostError, python_draws.ValueMatters) as error:
             found = _DRAWS if self._drew else f"Forward leaves state with which the next one cannot be traced: {error}"
-        finally:
-            _is_checking.reset(token)
         if found:
             self._recorder.depart(found)

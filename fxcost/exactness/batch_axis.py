@@ -14,15 +14,16 @@ import torch
 from fxcost.exactness.batch_norm import can_be_shared
 from fxcost.exactness.lengths import rescaling
 from fxcost.exactness.loop_sums import LoopSums, adds, collect
+from fxcost.exactness.means import Means
+from fxcost.exactness.twin_shapes import by_shape, confirmed
 from fxcost.exactness.value_facts import ValueFacts
-from fxcost.exactness.weights import Count, Patch, Weight, labels_count
+from fxcost.exactness.weights import Patch, Weight
 from fxcost.ir import graph_ops
 from fxcost.ir.tape import Step, Tape, Value, ancestors
 from fxcost.sharding import twins
 from fxcost.sharding.indexing import CHOSEN_HERE
 from fxcost.sharding.op_names import name_of
 from fxcost.sharding.placements import (
-    ANY,
     MINE,
     OTHERS,
     SAME,
@@ -37,7 +38,7 @@ from fxcost.sharding.placements import (
     Same,
     Split,
 )
-from fxcost.sharding.steps import LABELS, as_operand, chooser, classification, follow_step, row_numbers
+from fxcost.sharding.steps import as_operand, follow_step
 
 
 class Finding(NamedTuple):
@@ -57,10 +58,11 @@ class BatchAxis:
         self._pairing = twins.pair_steps(whole, part, self.cut)
         self.twin: dict[Value, Value] = dict(zip(whole.inputs, part.inputs, strict=True))
         self.placed: dict[Value, Placement] = {
-            value: Split(axes[value]) if axes and value in axes else _by_shape(value, twin, self.cut)
+            value: Split(axes[value]) if axes and value in axes else by_shape(value, twin, self.cut)
             for value, twin in self.twin.items()
         }
-        self.weights: dict[Value, Weight] = {}  # of averaged values, still to be applied by whatever reads them
+        self._means = Means(self.facts, cut, self.blind, self.twin, self.placed, self._is_early)
+        self.weights = self._means.weights
         self.from_whole: set[Value] = set()  # worked out from the whole batch's inputs, and handed to each part
         self.averaged_inputs: set[Value] = set()  # those of them that are plain sums or means over the batch
         self.findings: dict[Step, Finding] = {}
@@ -75,8 +77,6 @@ class BatchAxis:
         self.sums = LoopSums(whole, part)
         self._mismatched: set[Value] = set()  # whose twin is only what the part reads in their place
         self._late: set[Value] = set()  # that follow from the inputs, but in a part also from `from_whole`
-        self._reductions: dict[Value, Step] = {}  # where each averaged value lost the axis
-        self._row_weights: dict[Hashable, Weight] = {}  # of a mean over the rows that have this source
         self._comparisons: dict[Hashable, twins.CallComparison] = {}
         self._guessed: set[Step | None] = set()
         self._plain: dict[Hashable, list[Placement]] = {}  # the results of calls that needed no patch and no weight
@@ -148,7 +148,7 @@ class BatchAxis:
                 self._take_from_whole(value)
             return matches
         if value not in self.twin and value.producer:
-            self.twin[value], self.placed[value] = twin, _by_shape(value, twin, self.cut)
+            self.twin[value], self.placed[value] = twin, by_shape(value, twin, self.cut)
             if value not in self.unproven:
                 self._mismatched.add(value)
             return value in self.unproven
@@ -178,7 +178,7 @@ class BatchAxis:
 
     def is_sum_over_samples(self, value: Value) -> bool:
         """Whether it is an averaged value that the very step which made it has averaged."""
-        return value in self.sums or self._reductions.get(value) is value.producer
+        return value in self.sums or self._means.reductions.get(value) is value.producer
 
     def findings_behind(self, roots: Iterable[Value]) -> list[Finding]:
         """Those that bear on `roots`, in order."""
@@ -285,42 +285,21 @@ class BatchAxis:
     def _checked(
         self, step: Step, value: Value, twin: Value | None, result: Placement, comparison: twins.CallComparison
     ) -> Placement:
-        """The result's placement, if the twin has the shape that follows from it."""
         if isinstance(result, Mixed) or twin is None:
             return result
-        if not comparison.possible or (comparison.scale != 1 and not isinstance(result, Averaged)):
-            return Mixed(Reason.DIFFERS)
-        if result == OTHERS or value.requires_grad != twin.requires_grad or value.spec.dtype != twin.spec.dtype:
-            return Mixed(Reason.DIFFERS)
-        guess = _by_shape(value, twin, self.cut)
-        if isinstance(result, Same | Filled):
-            if guess == SAME:
-                return MINE if step in self._pairing.looped else self._same_or_blind(step, value, result)
-            return _repeating(step, result, guess.dim) if isinstance(guess, Split) else Mixed(Reason.POSITION)
-        if isinstance(result, Split):
-            others = [size for dim, size in enumerate(value.spec.shape) if dim != result.dim]
-            fits = others == [size for dim, size in enumerate(twin.spec.shape) if dim != result.dim]
-            fits = fits and len(value.spec.shape) == len(twin.spec.shape)
-            if fits and not (result.rows and not result.rows.is_sorted):
-                fits = value.spec.shape[result.dim] == twin.spec.shape[result.dim] * self.cut.parts
-            return result if fits else Mixed(Reason.DIFFERS)
-        if isinstance(result, Averaged):
-            result = dataclasses.replace(result, scale=result.scale * comparison.scale)
-        return result if guess == SAME else Mixed(Reason.DIFFERS)
-
-    def _same_or_blind(self, step: Step, value: Value, result: Same | Filled) -> Placement:
-        """The placement of a result that has one shape in both traces.
-
-        With only one trace, nothing shows whether a constant grows with the batch. So it keeps the splits that it could
-        stand for.
-        """
+        result = confirmed(step, value, twin, result, comparison, self.cut)
+        if not isinstance(result, Same | Filled):
+            return result
+        if step in self._pairing.looped:
+            return MINE
+        # With only one trace, nothing shows whether a constant grows with the batch. So it keeps its possible splits.
         return result if self.blind and value.spec.shape else SAME
 
     def _place(self, step: Step, value: Value, twin: Value | None, result: Placement) -> None:
         if twin is not None:
             self.twin[value] = twin
         if isinstance(result, Split) and result.rows and result.rows.source == CHOSEN_HERE:
-            result = dataclasses.replace(result, rows=result.rows._replace(source=self._name_rows(step)))
+            result = dataclasses.replace(result, rows=result.rows._replace(source=self._means.name_rows(step)))
         self.placed[value] = result
         if not isinstance(result, Averaged):
             if result == SAME and any(each in self.unproven for each in step.inputs):
@@ -330,52 +309,14 @@ class BatchAxis:
             if result.rows is None:
                 self.averaged_inputs.add(value)
         else:
-            earlier = (self._reductions[each] for each in step.inputs if each in self._reductions)
-            self.placed[value], self._reductions[value] = Averaged(), next(earlier, step)
-            if (weight := self._weight(step, result)) != Weight():
-                self.weights[value] = weight
-            elif self.cut.uneven and self._reductions[value] is step:
-                size = max(each.spec.numel for each in step.inputs) / max(value.spec.numel, 1)
-                self.weights[value] = Weight(by=Count(step, (), lambda: torch.tensor(size), early=True))
-
-    def _name_rows(self, step: Step) -> Hashable:
-        """Rows that equal masks choose are the same rows."""
-        mask = step.inputs[chooser(step.effect)]
-        source = self.facts.number(mask)
-        if source not in self._row_weights and mask in self.twin:
-            count = Count(source, (self.twin[mask],), torch.count_nonzero, self._is_early(mask))
-            self._row_weights[source] = Weight(by=count)
-        return source
-
-    def _weight(self, step: Step, result: Averaged) -> Weight:
-        if self.blind and self._reductions[step.outputs[0]] is step and not result.rows and _sums(step):
-            return Weight(self.parts)
-        if result.rows is None:
-            return Weight(result.scale)
-        if result.rows.source == LABELS and (loss := classification(step.effect)):
-            labels, weight = step.inputs[loss.labels], None if loss.weight is None else step.inputs[loss.weight]
-            rows = self.placed[step.inputs[0]].rows  # type: ignore[union-attr]
-            if weight or loss.ignored >= 0 or not self.facts.is_never_negative(labels):
-                early = all(self._is_early(each) for each in (labels, weight) if each)
-                own = weight and self._pairing.twins[step].inputs[loss.weight]  # type: ignore[index]
-                count = labels_count(step, self.twin[labels], own, loss.ignored, early)
-                return Weight(result.scale, count)
-            if rows is None or rows.is_sorted:
-                return Weight(result.scale)
-            result = Averaged(result.scale, rows)
-        assert result.rows is not None
-        source = result.rows.source
-        while source not in self._row_weights and isinstance(source, tuple):  # flattened since they were chosen
-            source = source[0]
-        of_rows = self._row_weights[source]
-        return of_rows._replace(scale=of_rows.scale * result.scale)
+            self.placed[value] = Averaged()
+            self._means.add(step, self.twin_step(step), value, result)
 
     def _weights_of_inputs(self, step: Step) -> dict[int, Weight]:
         weights = {at: self.weights[value] for at, value in enumerate(step.inputs) if value in self.weights}
         for at, weight in list(weights.items()):
-            is_sum = self.blind and weight.by is None  # any factor on it may be the batch's size
-            if (weight.by and not weight.by.early) or (is_sum and step.op.strip("_r") in ("mul", "div", "truediv")):
-                self.findings[step] = Finding(step, Reason.LATE, self._reductions.get(step.inputs[at]))
+            if not self._means.is_known_in_time(weight, step):
+                self.findings[step] = Finding(step, Reason.LATE, self._means.reductions.get(step.inputs[at]))
                 del weights[at]
         return weights
 
@@ -391,7 +332,7 @@ class BatchAxis:
         """
         self.unproven.add(value)
         self._guessed.add(value.producer)
-        self.placed[value] = _by_shape(value, twin, self.cut) if twin else Mixed(Reason.DIFFERS)
+        self.placed[value] = by_shape(value, twin, self.cut) if twin else Mixed(Reason.DIFFERS)
         if twin:
             self.twin[value] = twin
             if self._can_be_handed(value, twin):
@@ -418,8 +359,7 @@ class BatchAxis:
     def _find(self, step: Step, reason: Reason) -> None:
         follows_another = any(isinstance(self.placed.get(value), Mixed) for value in step.inputs)
         if reason is Reason.NONLINEAR:
-            cause = next((self._reductions[value] for value in step.inputs if value in self._reductions), None)
-            self.findings[step] = Finding(step, reason, cause)
+            self.findings[step] = Finding(step, reason, self._means.reduction_behind(step))
         else:
             self.findings[step] = Finding(step, Reason.FOLLOWS if follows_another else reason)
 
@@ -450,7 +390,7 @@ class BatchAxis:
         total = step.outputs[0]
         self.placed[total] = Averaged() if total in self.sums else OTHERS
         if total in self.sums:
-            self.weights[total], self._reductions[total] = Weight(self.parts), step
+            self.weights[total], self._means.reductions[total] = Weight(self.parts), step
         return True
 
     def _collect(self, step: Step, twin: Step | None) -> None:
@@ -460,36 +400,5 @@ class BatchAxis:
         if isinstance(found, Reason):
             return self._give_up(step, found, twin.outputs)
         value, own, dim = step.outputs[0], twin.outputs[0], found.dim
-        self._row_weights[step] = Weight(self.parts * own.spec.shape[dim] / max(value.spec.shape[dim], 1))
+        self._means.of_rows[step] = Weight(self.parts * own.spec.shape[dim] / max(value.spec.shape[dim], 1))
         self.twin[value], self.placed[value] = own, Split(dim, rows=None if found.even else Rows(step))
-
-
-def _by_shape(value: Value, twin: Value, cut: Cut) -> Placement:
-    ours, theirs = value.spec.shape, twin.spec.shape
-    if ours == theirs:
-        return SAME
-    differing = [dim for dim, (size, other) in enumerate(zip(ours, theirs, strict=False)) if size != other]
-    if len(ours) == len(theirs) and len(differing) == 1 and ours[differing[0]] == theirs[differing[0]] * cut.parts:
-        return Split(differing[0])
-    return Mixed(Reason.DIFFERS)
-
-
-def _repeating(step: Step, result: Same | Filled, dim: int) -> Placement:
-    """A tensor that grows with the batch, though no sample has entered it."""
-    if isinstance(result, Filled) or Split(dim, ANY) in result.splits:
-        return Split(dim, ANY)
-    if split := next((each for each in result.splits if each.dim == dim), None):
-        return split
-    calls, size = step.effect.calls, step.outputs[0].spec.shape[dim]
-    names = [name_of(call) for call in calls]
-    if names == ["arange"] and (calls[0].arg("start", 0), calls[0].arg("end"), calls[0].arg("step", 1)) == (0, size, 1):
-        return row_numbers(size)
-    if names in (["stack"], ["cat"]) and len(step.inputs) == 1:  # copies of one tensor
-        return Split(dim)
-    return Mixed(Reason.POSITION)
-
-
-def _sums(step: Step) -> bool:
-    """Whether its reduction is a sum, which one trace alone shows by its calls."""
-    calls = step.effect.calls
-    return any(name_of(call) == "sum" or call.arg("reduction") == 2 for call in calls) and name_of(calls[-1]) != "div"

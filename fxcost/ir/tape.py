@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -228,6 +229,15 @@ class Tape:
                 value.producer = None
             step.inputs = step.outputs = ()
         self.steps.clear()
+
+
+def readers_among(steps: Iterable[Step]) -> dict[Value, list[Step]]:
+    """The steps that read each value, in order. A value that none reads has an empty list."""
+    readers: dict[Value, list[Step]] = defaultdict(list)
+    for step in steps:
+        for value in step.inputs:
+            readers[value].append(step)
+    return readers
 
 
 def ancestors(steps: Iterable[Step | None]) -> list[Step]:

@@ -1,9 +1,8 @@
 """Putting new calls in the place of some of a tape's steps. The tape itself stays as it is."""
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import fx
 
@@ -12,7 +11,7 @@ from fxcost.ir.call_types import Func
 from fxcost.ir.effects import Effect
 from fxcost.ir.graphs import whole_graph
 from fxcost.ir.signatures import Mode, Signature, freeze
-from fxcost.ir.tape import Regions, Step, Storage, Tape, Value
+from fxcost.ir.tape import Regions, Step, Storage, Tape, Value, readers_among
 from fxcost.probing.forward import evaluate
 from fxcost.probing.known_effects import known_effects
 from fxcost.torch_compat import internals
@@ -20,10 +19,7 @@ from fxcost.torch_compat import internals
 
 def readers_of(tape: Tape) -> dict[Value, list[Step | None]]:
     """The steps that read each value, and None for the caller."""
-    readers: dict[Value, list[Step | None]] = defaultdict(list)
-    for step in tape.steps:
-        for value in step.inputs:
-            readers[value].append(step)
+    readers = cast(dict[Value, list[Step | None]], readers_among(tape.steps))
     for value in tape.outputs:
         readers[value].append(None)
     return readers

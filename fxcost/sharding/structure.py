@@ -1,12 +1,11 @@
 """The facts about a tape's steps and values that splitting it along any axis needs."""
 
 import re
-from collections import defaultdict
 
 import torch
 
 from fxcost.ir import graph_ops
-from fxcost.ir.tape import STATE_KINDS, Step, Tape, Value
+from fxcost.ir.tape import STATE_KINDS, Step, Tape, Value, readers_among
 from fxcost.probing.rewriting import with_steps
 from fxcost.sharding.axes import is_product
 
@@ -16,11 +15,9 @@ class Structure:
 
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
-        self.readers: dict[Value, list[Step]] = defaultdict(list)
+        self.readers = readers_among(tape.steps)
         self.weights = {value for value in tape.state.values() if value.storage.kind == "param"}  # and what they make
         for step in tape.steps:
-            for value in step.inputs:
-                self.readers[value].append(step)
             others = (value for value in step.inputs if value not in self.weights)
             from_state = all(value.storage.kind in STATE_KINDS and not value.producer for value in others)
             if from_state and not self.weights.isdisjoint(step.inputs):

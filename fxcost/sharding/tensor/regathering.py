@@ -4,7 +4,6 @@ The products that read the gathered sequence get their weights detached, and so 
 saves the share, and forms all their weights' gradients from one more gather.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fxcost.ir.graph_ops import apply_of
-from fxcost.ir.tape import Step, Value
+from fxcost.ir.tape import Step, Value, readers_among
 from fxcost.probing.rewriting import Draft
 from fxcost.sharding.conversions import AllGather, ReduceScatter, gathered
 
@@ -43,10 +42,7 @@ class WeightGradients(torch.autograd.Function):
 
 def gathering_again(steps: Sequence[Step]) -> list[Step]:
     """For each gather inside the layers that only linear layers save. A head's logits outweigh its own."""
-    readers: dict[Value, list[Step]] = defaultdict(list)
-    for step in steps:
-        for value in step.inputs:
-            readers[value].append(step)
+    readers = readers_among(steps)
     written = {value for step in steps for value in step.writes}
     last_scatter = max((at for at, step in enumerate(steps) if step.func is apply_of(ReduceScatter)), default=0)
     replaced: dict[Step, list[Step]] = {}
