@@ -1,6 +1,9 @@
 """Each rank's real peak against the plan's."""
 
+import platform
 import re
+import resource
+import statistics
 from unittest import mock
 
 import pytest
@@ -104,6 +107,24 @@ def _logits():
     model, x, y = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 512)), torch.randn(512, 4), torch.randint(512, (512,))
     options = {"loss_fn": nn.CrossEntropyLoss(), "target": y, "microbatches": 8, "schedule": "1f1b", "split": ["1"]}
     return real_peak(make_plan(model, x, **options), model, x, None, y, None)
+
+
+def _pages_mapped_by_a_later_step():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4096), nn.ReLU(), nn.Linear(4096, 4)) for _ in range(2)))
+    x = torch.randn(4096, 4)
+    options = {"device": "cpu", "schedule": "gpipe", "microbatches": 8, "loss_fn": mse, "target": x}
+    plan = make_plan(model, x, **options)
+    pipe, counts = plan.pipeline(model, loss_fn=mse), []
+    for _ in range(5):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        pipe.step(x, target=x)
+        counts.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    return statistics.median(counts[2:]) * resource.getpagesize() / plan.peak_memory[0]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep what is freed")
+def test_a_step_on_a_cpu_does_not_map_its_activations_again():
+    assert on_ranks(1, _pages_mapped_by_a_later_step)[0] < 0.25
 
 
 def test_the_last_stage_does_not_keep_every_micro_batch_of_logits():

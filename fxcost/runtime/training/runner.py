@@ -16,6 +16,7 @@ from fxcost.recipe.options import LossFn
 from fxcost.records.layout import Layout
 from fxcost.records.mesh import BATCH_AXES, CONTEXT, GRAPH_AXES, PIPELINE
 from fxcost.records.summing import needs_wide_sums
+from fxcost.runtime.processes import heap
 from fxcost.runtime.processes.agreement import is_equal_on_all, together
 from fxcost.runtime.processes.failures import StageFailed, first_error
 from fxcost.runtime.processes.graph_groups import GraphGroups
@@ -97,6 +98,8 @@ class BatchRunner:
         self.draws = False  # whether a step has drawn random numbers
         self.metrics: dict[str, torch.Tensor] = {}
         self.expert_load: dict[str, torch.Tensor] = {}
+        if self._device.type == "cpu":
+            heap.keep_freed(2 * retracer.plan.ranks[process.rank].memory.peak)  # a heap has gaps between its blocks
 
     def accumulate(
         self, batches: Sequence[GivenBatch], forward: Forward | None, scaler: torch.amp.GradScaler | None
