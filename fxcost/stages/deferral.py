@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from fxcost.ir.graph_ops import Target
 from fxcost.ir.tape import Step, Value
+from fxcost.torch_compat import leaves
 
 GradientFormula = Callable[
     [torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor
@@ -100,14 +101,48 @@ class _Tap(torch.autograd.Function):
 
 def _add_gradient(gradient: GradientFormula, weight: torch.Tensor, operands: list[torch.Tensor]) -> None:
     with torch.no_grad():
+        if isinstance(gradient, _Product) and (total := _plain_total(weight, operands)) is not None:
+            total.addmm_(*gradient.factors(*operands))
+            return
         result = gradient(operands[0], weight, operands[1])
     operands.clear()
     weight.backward(result)
 
 
+def _plain_total(weight: torch.Tensor, operands: list[torch.Tensor]) -> torch.Tensor | None:
+    """The gradient so far, if all that autograd would do is add to it.
+
+    A matmul can add its product itself. That spares writing it, reading it again, and starting autograd's engine.
+    """
+    if not weight.is_leaf or leaves.gradient_hooks(weight) or leaves.post_accumulate_hooks(weight):
+        return None
+    if (total := weight.grad) is None or total.layout != torch.strided or total.dtype != weight.dtype:
+        return None
+    return (
+        total if all(type(each) is torch.Tensor and each.dtype == total.dtype for each in (total, *operands)) else None
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Product:
+    """The gradient of a matrix that the input is multiplied by."""
+
+    is_transposed: bool  # as a linear layer's is
+
+    def __call__(self, source: torch.Tensor, weight: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+        return torch.mm(*self.factors(source, grad)).to(weight.dtype)
+
+    def factors(self, source: torch.Tensor, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        rows = source.reshape(-1, source.shape[-1])
+        grads = grad.reshape(-1, grad.shape[-1])
+        return (grads.T, rows) if self.is_transposed else (rows.T, grads)
+
+
 def _gradient(func: object, args: tuple[object, ...]) -> GradientFormula:
+    if func not in _CONVOLUTIONS:
+        return _Product(is_transposed=func is functional.linear)
     defaults = 1, 0, 1, 1  # of a convolution's stride, padding, dilation and groups
-    options = (*args[3:], *defaults[len(args[3:]) :]) if func in _CONVOLUTIONS else ()
+    options = (*args[3:], *defaults[len(args[3:]) :])
 
     def convolution(source: torch.Tensor, weight: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
         axes, like_weight = weight.dim() - 2, grad.new_empty(1).expand(weight.shape)  # a sharded one has no data now
@@ -127,8 +162,4 @@ def _gradient(func: object, args: tuple[object, ...]) -> GradientFormula:
         )
         return of_weight.to(weight.dtype)
 
-    def product(source: torch.Tensor, weight: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
-        rows, grads = source.reshape(-1, source.shape[-1]), grad.reshape(-1, grad.shape[-1])
-        return (grads.T @ rows if func is functional.linear else rows.T @ grads).to(weight.dtype)
-
-    return convolution if options else product
+    return convolution
