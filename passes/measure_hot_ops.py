@@ -73,11 +73,11 @@ class MeasureHotOps(PassBase):
 
     def _measure(self, jobs: list[hot_ops.Job]) -> Measured:
         known = self._store.current(self._device) if self._store and not self._again else {}
-        outcomes, unsaved, share, saved_at = [], {}, 0.0, time.monotonic()
+        outcomes, unsaved, share, saved_at = {}, {}, 0.0, time.monotonic()
         try:
             with progress_bar("Measuring") as progress:
                 for outcome, share in hot_ops.measure(jobs, self._device, known, self._share, self._budget):
-                    outcomes.append(outcome)
+                    outcomes[outcome.job.signature] = outcome
                     if outcome.seconds and not outcome.note:
                         unsaved[outcome.job.signature] = outcome.seconds
                     if self._store and time.monotonic() - saved_at > _SAVE_EVERY:
@@ -87,7 +87,7 @@ class MeasureHotOps(PassBase):
         finally:
             if self._store and unsaved:
                 self._store.add(self._device, unsaved)
-        return Measured(self._device.hardware, tuple(outcomes), share)
+        return Measured(self._device.hardware, tuple(outcomes.values()), share)
 
 
 def check_share(share: float) -> float:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -21,6 +22,8 @@ from fxcost.torch_compat import internals
 
 _SECONDS_EACH = 0.1  # to spend on one call, once it has had its fewest runs
 _RUNS_EACH = 5  # a warm-up, the fewest runs, and making the data
+_STEADY_SECONDS = 1.0  # for about so long, a core that shares its processor keeps one pace
+_CPU_ROUNDS = 6
 _USES_OF_A_TENSOR = 6  # about how often a step reads or writes each one
 _CPU_MARGIN = 3  # times an op's own tensors, for its kernel's temporaries
 _OPTIMIZER_BYTES = {"cpu": 2**27, "cuda": 2**30}  # of parameters to time a step on; the rest is scaled
@@ -95,20 +98,46 @@ def _at_most(nbytes: int, spec: TensorSpec) -> TensorSpec:
 def measure(
     jobs: Sequence[Job], device: Device, known: Mapping[str, float], share: float, budget: float
 ) -> Iterator[tuple[JobResult, float]]:
-    """Each outcome with the share of the step that is measured so far, until that reaches `share`."""
+    """Each outcome with the share of the step that is measured so far, until that reaches `share`.
+
+    A job may come again, with a time that replaces its earlier one.
+    """
     deadline = time.perf_counter() + budget
     stopwatch = Stopwatch(torch.device(device.kind), sum(job.calls * job.nbytes for job in jobs) // _USES_OF_A_TENSOR)
     measured, estimated = 0.0, sum(job.calls * job.estimate for job in jobs)
+    start = time.perf_counter()
+    timed: list[JobResult] = []
     for job in sorted(jobs, key=lambda job: (job.signature not in known, -job.calls * job.estimate)):
         if job.signature in known:
             outcome = JobResult(job, known[job.signature], "stored")
         elif share < 1 and measured >= share * (measured + estimated):
-            return
+            break
         else:
             outcome = _attempt(job, stopwatch, deadline - time.perf_counter())
         if outcome.seconds:
             measured, estimated = measured + job.calls * outcome.seconds, estimated - job.calls * job.estimate
+        if outcome.seconds and not outcome.note:
+            timed.append(outcome)
         yield outcome, measured / (measured + max(estimated, 0.0))
+    a_round = time.perf_counter() - start
+    if device.kind == "cpu" and a_round > _STEADY_SECONDS:
+        for outcome in _averaged(timed, stopwatch, deadline - a_round):
+            yield outcome, measured / (measured + max(estimated, 0.0))
+
+
+def _averaged(first: Sequence[JobResult], stopwatch: Stopwatch, last_start: float) -> Iterator[JobResult]:
+    """The mean of each over further rounds.
+
+    A shared core changes its pace by a third from second to second. Ops that were timed at different moments would
+    be out of proportion, and so would the stages that are cut by them.
+    """
+    times = [[each.seconds] for each in first]
+    for _ in range(_CPU_ROUNDS - 1):
+        if time.perf_counter() > last_start:
+            return
+        for (job, *_), own in zip(first, times, strict=True):
+            own.append(_attempt(job, stopwatch, math.inf).seconds)
+            yield JobResult(job, statistics.fmean(filter(None, own)))
 
 
 @contextlib.contextmanager

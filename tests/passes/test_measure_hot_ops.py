@@ -1,4 +1,6 @@
+import itertools
 import statistics
+import types
 
 import pytest
 import torch
@@ -73,6 +75,28 @@ def test_each_distinct_op_is_timed_once_and_then_comes_from_the_cache(timed, tmp
     assert len(timed) == count
     MeasureHotOps("cpu", share=1, again=True)(found.graph_module)
     assert len(timed) == 2 * count
+
+
+def test_ops_stay_in_proportion_on_a_core_whose_pace_changes(monkeypatch):
+    """Each job takes a second of the clock, and every op a millisecond at the core's usual pace."""
+    clock = types.SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(hot_ops, "time", clock)
+    paces = itertools.cycle([0.8] * 6 + [1.2] * 6)
+
+    def run(_):
+        clock.now += 1
+        return 1e-3 * next(paces)
+
+    jobs = [hot_ops.Job(str(at), "op", calls=1, estimate=1e-3, nbytes=8, run=run) for at in range(10)]
+
+    def measured(budget):
+        outcomes = hot_ops.measure(jobs, resolve_device("cpu"), {}, share=1, budget=budget)
+        return list({outcome.job.signature: outcome.seconds for outcome, _ in outcomes}.values())
+
+    assert measured(budget=120) == pytest.approx([1e-3] * 10, rel=0.01)
+    start = clock.now
+    measured(budget=25)
+    assert clock.now - start <= 25
 
 
 def test_it_stops_at_the_share_and_keeps_results_on_the_graph(timed):
