@@ -13,6 +13,7 @@ from fxcost.costs.counts.counting import Counted
 from fxcost.costs.memory.optimizers import Optimizer, is_8bit, optimizer_cost
 from fxcost.costs.time.measured import optimizer_signature, signature_of
 from fxcost.costs.time.op_time import op_time, optimizer_time
+from fxcost.hardware import heap
 from fxcost.hardware.device import Device
 from fxcost.hardware.host import free_memory
 from fxcost.ir.specs import OpCall, TensorSpec
@@ -103,6 +104,8 @@ def measure(
     A job may come again, with a time that replaces its earlier one.
     """
     deadline = time.perf_counter() + budget
+    if device.kind == "cpu":  # as a pipeline does. Or large results would be mapped anew for some runs
+        heap.keep_freed(_CPU_MARGIN * max((job.nbytes for job in jobs), default=0))
     stopwatch = Stopwatch(torch.device(device.kind), sum(job.calls * job.nbytes for job in jobs) // _USES_OF_A_TENSOR)
     measured, estimated = 0.0, sum(job.calls * job.estimate for job in jobs)
     start = time.perf_counter()

@@ -10,13 +10,13 @@ import torch.distributed as dist
 
 from fxcost.capture.inputs import Inputs, has_target
 from fxcost.errors import UsageError
+from fxcost.hardware import heap
 from fxcost.ir import generators
 from fxcost.ir.batches import tensors_of
 from fxcost.recipe.options import LossFn
 from fxcost.records.layout import Layout
 from fxcost.records.mesh import BATCH_AXES, CONTEXT, GRAPH_AXES, PIPELINE
 from fxcost.records.summing import needs_wide_sums
-from fxcost.runtime.processes import heap
 from fxcost.runtime.processes.agreement import is_equal_on_all, together
 from fxcost.runtime.processes.failures import StageFailed, first_error
 from fxcost.runtime.processes.graph_groups import GraphGroups
