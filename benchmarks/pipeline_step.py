@@ -2,11 +2,13 @@
 
 python -m benchmarks.pipeline_step [--rounds N]
 
-It needs two idle cores. The contenders take turns, and each figure is the median over the rounds. All run
-1F1B with eight micro-batches and step SGD, but for the free plan, whose schedule is searched too.
+It needs two idle cores. The contenders take turns. A time is the median over the rounds, and a ratio is the median of
+those within each round, since shared cores change their pace. All run 1F1B with eight micro-batches and step SGD, but
+for the free plan, whose schedule is searched too.
 """
 
 import copy
+import operator
 import os
 import statistics
 import tempfile
@@ -60,7 +62,7 @@ def make_plans(folder: str) -> dict[str, fxcost.Plan]:
         "measurements": os.path.join(folder, "ops.json"),
     }
     graph = fxcost.analyze(model, ids[:1], target=ids[:1], **options | {"measurements": None}).graph_module
-    MeasureHotOps("cpu", measurements=options["measurements"])(graph)
+    MeasureHotOps("cpu", share=1, measurements=options["measurements"])(graph)
     options |= {"ranks": 2, "target": ids, "microbatches": MICROBATCHES}
     splits = {"equal blocks": "blocks", "planned cuts": "auto", "whole blocks": "whole-blocks"}
     plans = {name: fxcost.plan(model, ids, **options, schedule="1f1b", split=split) for name, split in splits.items()}
@@ -74,7 +76,7 @@ def by_hand(model: nn.Sequential, ids: torch.Tensor, cut: int) -> tuple[Callable
     return (lambda: schedule.step(ids)) if first else (lambda: schedule.step(target=ids, return_outputs=False)), part
 
 
-def one_rank(folder: str, names: list[str], rounds: int) -> dict[str, float]:
+def one_rank(folder: str, names: list[str], rounds: int) -> dict[str, list[float]]:
     model, ids = build()
     plans = {name: fxcost.load(os.path.join(folder, f"{name}.json")) for name in names}
     contenders = {"by hand": by_hand(copy.deepcopy(model), ids, int(plans["whole blocks"].stages[1].cut))}
@@ -82,9 +84,10 @@ def one_rank(folder: str, names: list[str], rounds: int) -> dict[str, float]:
         pipe = plan.pipeline(copy.deepcopy(model), loss_fn=loss_fn)
         contenders[name] = (lambda pipe=pipe: pipe.step(ids, target=ids)), pipe
     times: dict[str, list[float]] = {name: [] for name in contenders}
+    optimizers = {name: torch.optim.SGD(owner.parameters(), 1e-3) for name, (_, owner) in contenders.items()}
     for _ in range(rounds + 1):
-        for name, (step, owner) in contenders.items():
-            optimizer = torch.optim.SGD(owner.parameters(), 1e-3)
+        for name, (step, _) in contenders.items():
+            optimizer = optimizers[name]
             dist.barrier()
             start = time.perf_counter()
             step()
@@ -92,7 +95,7 @@ def one_rank(folder: str, names: list[str], rounds: int) -> dict[str, float]:
             dist.barrier()
             times[name].append(time.perf_counter() - start)
             optimizer.zero_grad()
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
+    return {name: each[1:] for name, each in times.items()}
 
 
 def slowdown() -> float:
@@ -118,16 +121,21 @@ def main() -> None:
         plans = make_plans(folder)
         for name, plan in plans.items():
             plan.save(os.path.join(folder, f"{name}.json"))
-        real = run_locally(one_rank, 2, folder, list(plans), rounds)[0]
+        times = run_locally(one_rank, 2, folder, list(plans), rounds)[0]
         shared = None if args.quick else run_locally(slowdown, 2)[0]
+    real = {name: statistics.median(each) for name, each in times.items()}
+
+    def ratio(name: str, other: str) -> float:
+        return statistics.median(map(operator.truediv, times[name], times[other]))
+
     print(f"{'':<14}{'measured':>10}{'predicted':>11}{'error':>8}{'against equal blocks':>22}")
     for name, plan in plans.items():
         print(
             f"{name:<14}{real[name]:>9.3f}s{plan.step_time:>10.3f}s{plan.step_time / real[name] - 1:>+8.1%}"
-            f"{real['equal blocks'] / real[name]:>21.2f}x  {plan.schedule}: {[stage.cut for stage in plan.stages[1:]]}"
+            f"{ratio('equal blocks', name):>21.2f}x  {plan.schedule}: {[stage.cut for stage in plan.stages[1:]]}"
         )
-    ratio = real["whole blocks"] / real["by hand"]
-    print(f"Hand-written stages at the whole-block cut: {real['by hand']:.3f}s. Ours take {ratio:.3f} times as long.")
+    ours = ratio("whole blocks", "by hand")
+    print(f"Hand-written stages at the whole-block cut: {real['by hand']:.3f}s. Ours take {ours:.3f} times as long.")
     if shared:
         print(f"A rank's work takes {shared:.2f} times as long while the other works too. Predictions assume 1.")
 

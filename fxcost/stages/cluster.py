@@ -21,6 +21,8 @@ from fxcost.records.mesh import AXES, REPLICATE, SHARD, Mesh
 
 COMMUNICATOR = 600_000_000  # bytes. NCCL's have measured 0.5 to 0.7 GB (NVIDIA/nccl, issue 964)
 _COPY_EFFICIENCY = 0.7  # of the memory's bandwidth, in the strided copies into and out of a collective's buffer
+# A CPU's own cores post and copy its messages. In timelines of real steps over gloo that took 0.85 to 1.6 ms an action.
+_MESSAGING_ON_A_CPU = 1e-3
 _Calls = tuple[tuple[float, int], ...]  # sizes in bytes, each with how many calls have it
 _Figure = TypeVar("_Figure")
 
@@ -135,11 +137,15 @@ def cluster_of(
             return 0.0
         return float(collective_time("all-reduce", nbytes, devices[0], range(mesh.world_size)))
 
+    def action_time(device: Device) -> float:
+        sends_itself = device.kind == "cpu" and len(devices) > 1
+        return factors_of(device)["action"] + sends_itself * _MESSAGING_ON_A_CPU
+
     return Cluster(
         layout=layout,
         kinds=tuple(numbers),
         limits=tuple(by_rank(lambda device: memory_limit or with_communicators(device, layout).memory_budget)),
-        action_times=tuple(by_rank(lambda device: factors_of(device)["action"])),
+        action_times=tuple(by_rank(action_time)),
         link=link,
         replicas=replicas,
         tie=tie,
