@@ -8,6 +8,7 @@ import torch
 
 import fxcost
 from fxcost.kernels.compiling import NotCompiled
+from fxcost.runtime.processes.devices import process_device
 from tests.runtime import (
     layouts,
     test_experts,
@@ -19,7 +20,6 @@ from tests.runtime import (
     test_second_device,
     test_sequences,
 )
-from tests.runtime.layouts import Divided, Plain
 from tests.runtime.ranks import (
     assert_same_gradients,
     check_cases,
@@ -70,8 +70,11 @@ def _sequences_in_16_bits():
     """Only then do the fused kernels run. The truth is fp32, and the yardstick is the eager model's own rounding."""
     for method in ("keys", "heads"):
         model, inputs = test_offloading.llama(length=250, width=128, layers=2)
-        inputs = {name: each.cuda() for name, each in inputs.items()}
-        true, rounded = copy.deepcopy(model).bfloat16().float().cuda(), copy.deepcopy(model).bfloat16().cuda()
+        inputs = {name: each.to(process_device()) for name, each in inputs.items()}
+        true, rounded = (
+            copy.deepcopy(model).bfloat16().float().to(process_device()),
+            copy.deepcopy(model).bfloat16().to(process_device()),
+        )
         for each in (true, rounded):
             each(**inputs).loss.backward()
         passes = [fxcost.passes.ShardSequence(2, attention=method)]
@@ -100,8 +103,8 @@ def _long_copies():
     """Copies that take milliseconds would show a missing wait between streams."""
     for kinds in KINDS:
         model, inputs = test_offloading.llama(length=2048, width=512)
-        reference = copy.deepcopy(model).cuda()
-        reference(**{name: each.cuda() for name, each in inputs.items()}).loss.backward()
+        reference = copy.deepcopy(model).to(process_device())
+        reference(**{name: each.to(process_device()) for name, each in inputs.items()}).loss.backward()
         reference.cpu()
         options = test_offloading.options_for(model, inputs, kinds, {"microbatches": 2})
         pipe = make_plan(model, (), inputs, **options).pipeline(model)
@@ -114,34 +117,8 @@ def test_offloading_waits_for_its_copies():
     on_gpus(1, _long_copies)
 
 
-def _files(folder):
-    """Each layout loads the weights that the one before has saved, and resumes from its checkpoint."""
-    plain = Plain()
-    expected = torch.optim.AdamW(plain.model.parameters())
-    for at, layout in enumerate(layouts.TWO):
-        with fxcost.MetaTensorMode():
-            blank = layouts.build()
-        run = Divided(layout, model=blank, weights=folder / "weights") if at else Divided(layout)
-        optimizer = torch.optim.AdamW(run.model.parameters())
-        if at:
-            assert (
-                run.pipe.load_checkpoint(
-                    folder / "checkpoint",
-                    optimizer,
-                )
-                == at
-            )
-        for each, own in ((run, optimizer), (plain, expected)):
-            each.backward()
-            each.clip(0.1, 2)
-            own.step()
-        assert run.error(plain) < 1e-9, layout
-        run.pipe.save_checkpoint(folder / "checkpoint", optimizer, extra=at + 1)
-        run.pipe.save_weights(folder / "weights")
-
-
 def test_checkpoints_and_weights(tmp_path):
-    on_gpus(2, _files, tmp_path)
+    on_gpus(2, test_second_device._files, tmp_path, layouts.TWO)
 
 
 def _devices():
@@ -162,31 +139,17 @@ def test_losses_over_stages():
     on_gpus(2, test_losses._losses, 1)
 
 
-def _autocast():
-    """The truth is an eager run on the GPU, under the same autocast."""
-    for dtype, mesh in ((torch.bfloat16, RECOMPUTE), (torch.float16, FULL), (torch.float16, TENSOR)):
-        model, args, kwargs, _ = example("llama", batch=4)
-        reference = copy.deepcopy(model).cuda()
-        with torch.autocast("cuda", dtype):
-            loss = reference(**{name: each.cuda() for name, each in kwargs.items()}).loss
-        (128 * loss).backward()
-        pipe = make_plan(model, args, kwargs, autocast=dtype, microbatches=2, **mesh).pipeline(model)
-        scaler, optimizer = torch.amp.GradScaler("cuda", 128.0), torch.optim.SGD(pipe.parameters())
-        pipe.step(args, kwargs, scaler=scaler)
-        assert_same_gradients(pipe, reference.cpu(), tolerance=8 * torch.finfo(dtype).eps)
-        scaler.step(optimizer)
-        scaler.update()
-        assert scaler.get_scale() == 128
-
-
 def test_autocast_with_a_scaler():
-    on_gpus(2, _autocast)
+    on_gpus(2, test_second_device._autocast, False)
 
 
 def _fp8():
     for scaling in ("tensorwise", "rowwise"):
         model, inputs = test_float8.llama()
-        model, inputs = model.bfloat16().cuda(), {name: each.cuda() for name, each in inputs.items()}
+        model, inputs = (
+            model.bfloat16().to(process_device()),
+            {name: each.to(process_device()) for name, each in inputs.items()},
+        )
         reference = test_float8.in_fp8(model, scaling)
         expected = reference(**inputs).loss
         expected.backward()

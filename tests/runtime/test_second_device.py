@@ -14,6 +14,7 @@ from torch import nn
 import fxcost
 from fxcost.kernels import reductions
 from fxcost.runtime.files import weight_files
+from fxcost.runtime.processes.devices import process_device
 from tests.runtime import layouts
 from tests.runtime.layouts import Divided, Plain
 from tests.runtime.ranks import assert_same_gradients, check_cases, example, make_plan, mse, on_ranks, unsplit
@@ -75,10 +76,11 @@ def _files(folder, names, dtype=torch.float64, tolerance=1e-9):
         assert run.error(plain) < tolerance, layout
         run.pipe.save_checkpoint(folder / "checkpoint", optimizer, extra=at + 1)
         unbatched_peers.clear()
-        held = torch.second.memory_allocated()
-        torch.second.reset_peak_memory_stats()
+        allocator = torch.get_device_module(process_device())
+        held = allocator.memory_allocated()
+        allocator.reset_peak_memory_stats()
         run.pipe.save_weights(folder / "weights")
-        assert (unbatched_peers, torch.second.max_memory_allocated()) == (set(), held)
+        assert (unbatched_peers, allocator.max_memory_allocated()) == (set(), held)
 
 
 def _to_be_scripted(x):
@@ -236,27 +238,30 @@ def test_a_download_may_outlast_the_groups_timeout(tmp_path):
     on_ranks(2, _slow_download, tmp_path, second_device=True)
 
 
-def _autocast():
+def _autocast(counts_waits=True):
     """The truth is an eager run on the same device, under the same autocast."""
+    own = process_device()
     for dtype, mesh in (
         (torch.bfloat16, {"recompute": "full"}),
         (torch.float16, MESHES[2][2]),
         (torch.float16, MESHES[2][3]),
     ):
         model, args, kwargs, _ = example("llama", batch=4)
-        reference = copy.deepcopy(model).to(device())
-        with torch.autocast(device().type, dtype):
-            loss = reference(**{name: each.to(device()) for name, each in kwargs.items()}).loss
+        reference = copy.deepcopy(model).to(own)
+        with torch.autocast(own.type, dtype):
+            loss = reference(**{name: each.to(own) for name, each in kwargs.items()}).loss
         (128 * loss).backward()
         pipe = make_plan(model, args, kwargs, autocast=dtype, microbatches=2, **mesh).pipeline(model)
-        scaler, optimizer = torch.amp.GradScaler(device().type, 128.0), torch.optim.SGD(pipe.parameters())
+        scaler, optimizer = torch.amp.GradScaler(own.type, 128.0), torch.optim.SGD(pipe.parameters())
         pipe.step(args, kwargs, scaler=scaler)
         assert_same_gradients(pipe, reference.cpu(), tolerance=8 * torch.finfo(dtype).eps)
         scaler.step(optimizer)
         scaler.update()
-        with waits() as places:
-            pipe.step(args, kwargs, scaler=scaler)
-        assert len(places) == 1 and scaler.get_scale() == 128
+        assert scaler.get_scale() == 128
+        if counts_waits:
+            with waits() as places:
+                pipe.step(args, kwargs, scaler=scaler)
+            assert len(places) == 1
 
 
 @pytest.mark.sweep
