@@ -209,12 +209,17 @@ class RangeMax:
         self.values = values
 
     @cached_property
-    def _table(self) -> np.ndarray:
-        rows = [values := self.values]
-        while 2 ** len(rows) <= len(values):
+    def _tables(self) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct values in order, and [level, start]: the place among them of the largest of 2^level values.
+
+        A search holds a hundred of these, and places take a quarter of the bytes that values would.
+        """
+        ordered, places = np.unique(self.values, return_inverse=True)
+        rows = [places.astype(np.min_scalar_type(len(ordered)))]
+        while 2 ** len(rows) <= len(places):
             half = 2 ** (len(rows) - 1)
             rows.append(np.concatenate([np.maximum(rows[-1][:-half], rows[-1][half:]), rows[-1][-half:]]))
-        return np.array(rows)
+        return ordered, np.array(rows)
 
     def __call__(self, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
         return self.of(self.ranges(start, stop))
@@ -228,4 +233,5 @@ class RangeMax:
         return level * length + start, level * length + stop - (1 << level)
 
     def of(self, ranges: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-        return np.maximum(*map(self._table.take, ranges))  # a flat `take` is far quicker than indexing by two arrays
+        ordered, table = self._tables
+        return ordered.take(np.maximum(*map(table.take, ranges)))  # far quicker than indexing by two arrays

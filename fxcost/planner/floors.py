@@ -84,16 +84,18 @@ def _least_replay(
     first, limit = totals[0], sum(cluster.limits) / ranks
     room = limit - cluster.resident - (replicas.state(first) + replicas.gathered(first)) / ranks
     grads = replicas.grads(first, count) / ranks
-    levels = [model.plain] if recompute == "none" else model.levels
+    stages = ranks * variant.stages_per_rank
+    allowed = "none" if recompute == "none" else "auto"
     if cluster.host_link and cluster.hosts:
         most = float(cluster.hosts.rooms.sum() - replicas.lasting_on_host(first)) / scale
-        levels = Offloading.of(model, cluster.host_link).levels("none" if recompute == "none" else "auto", most)
-    stages = ranks * variant.stages_per_rank
-    held = np.minimum.accumulate([level.kept[-1] for level in levels]) * scale / stages
-    shares = np.array([level.time[0, -1] for level in levels]) / (model.chain.totals.forward[0] or 1.0)
+        kept, seconds = Offloading.of(model, cluster.host_link).level_totals(allowed, most, stages if alike else 1)
+    else:
+        kept, seconds = np.array([(level.kept[-1], level.time[0, -1]) for level in model.levels_for(allowed)]).T
+    held = np.minimum.accumulate(kept) * scale / stages
+    shares = seconds / (model.chain.totals.forward[0] or 1.0)
     deferred = alike * model.chain.totals.deferred[0] * scale / stages
     received = (alike and stages > 1) * model.chain.narrow_cut * scale
-    leanest = 0.0 if cluster.host_link else held[-1] * (LEANEST_REGIONS if len(levels) > 1 else 1)
+    leanest = 0.0 if cluster.host_link else held[-1] * (LEANEST_REGIONS if len(kept) > 1 else 1)
     sampled = variant._replace(microbatches=min(count, 4 * ranks))
     forwards, halves, after_a_backward = _fullest_on_some_ranks(sampled, ranks, alike)
     beside = forwards * received + halves * deferred + after_a_backward * grads

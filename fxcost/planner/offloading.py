@@ -30,6 +30,14 @@ class HostLink(NamedTuple):
     reading: float  # that the device's own memory spends on it, which even a hidden copy costs
 
 
+class _Sending(NamedTuple):
+    """What the whole chain sends beside one level of recomputation."""
+
+    base: RecomputeLevel
+    sent: np.ndarray  # [segment]: bytes
+    waiting: np.ndarray  # [segment]: seconds
+
+
 class Offloading:
     def __init__(self, recomputation: Recomputation, link: HostLink) -> None:
         self._recomputation = recomputation
@@ -37,7 +45,8 @@ class Offloading:
         self._link = link
         self._edges = _segment_edges(self._chain)
         self._options: dict[tuple[int, int, int, Option], list[Option]] = {}
-        self._levels: dict[tuple[str, float], list[RecomputeLevel]] = {}
+        self._levels: dict[tuple[str, float, int], list[RecomputeLevel]] = {}
+        self._totals: dict[tuple[str, float, int], tuple[np.ndarray, np.ndarray]] = {}
 
     @classmethod
     def of(cls, recomputation: Recomputation, link: HostLink) -> "Offloading":
@@ -46,18 +55,30 @@ class Offloading:
             recomputation.offloadings[link] = cls(recomputation, link)
         return recomputation.offloadings[link]
 
-    def levels(self, recompute: str, most: float) -> list[RecomputeLevel]:
+    def levels(self, recompute: str, most: float, stages: int) -> list[RecomputeLevel]:
         """Each level of recomputation with the copies that hide, and then the last with all.
 
-        The hosts have room for `most` bytes of each micro-batch. That is rounded up, so that layouts share levels.
+        The hosts have room for `most` bytes of each micro-batch. No copy hides at the end of each of the `stages`.
         """
+        if (key := (recompute, self._rounded(most), stages)) not in self._levels:
+            sendings = self._sendings(*key)
+            self._levels[key] = [sendings[0].base, *map(self._level, sendings)]
+        return self._levels[key]
+
+    def level_totals(self, recompute: str, most: float, stages: int) -> tuple[np.ndarray, np.ndarray]:
+        """[level]: the bytes that the whole chain keeps, and the seconds that it adds. Bounds need no more."""
+        if (key := (recompute, self._rounded(most), stages)) not in self._totals:
+            sendings = self._sendings(*key)
+            sendings.insert(0, _Sending(sendings[0].base, np.zeros(1), np.zeros(1)))
+            kept = [each.base.kept[-1] - each.sent.sum() for each in sendings]
+            seconds = [each.base.time[0, -1] + each.waiting.sum() for each in sendings]
+            self._totals[key] = np.array(kept), np.array(seconds)
+        return self._totals[key]
+
+    def _rounded(self, most: float) -> float:
+        """Up, so that layouts share levels."""
         saved = max(float(self._chain.kept[-1]), 1.0)
-        most = saved * min(_ROUNDING ** math.ceil(math.log(max(most, 1.0) / saved, _ROUNDING)), 1.0)
-        if (recompute, most) not in self._levels:
-            bases = self._recomputation.levels_for(recompute)
-            hidden = [self._level(base, most, everything=False) for base in bases]
-            self._levels[recompute, most] = [bases[0], *hidden, self._level(bases[-1], most, everything=True)]
-        return self._levels[recompute, most]
+        return saved * min(_ROUNDING ** math.ceil(math.log(max(most, 1.0) / saved, _ROUNDING)), 1.0)
 
     def options(self, start: int, stop: int, kind: int, bases: Sequence[Option]) -> list[Option]:
         """`bases`, which are ways to recompute in the stage of ops [start, stop), and ways to offload beside them."""
@@ -137,14 +158,33 @@ class Offloading:
         np.maximum.at(holders, born[own], holder[own])
         return np.bincount(born[own], size[own], len(self._chain)), holders
 
-    def _level(self, base: RecomputeLevel, most: float, everything: bool) -> RecomputeLevel:
-        edges, rooms = self._edges, self._rooms(self._edges, 0)
-        kept, lengths = np.maximum(np.diff(base.kept[edges]), 0), np.diff(edges)
-        sent = np.where(rooms[0] > 0, kept, 0) if everything else np.minimum(kept, rooms[0])
-        sent *= min(most / max(sent.sum(), 1), 1)
-        left = np.diff(base.kept) * np.repeat(1 - sent / np.maximum(kept, 1), lengths)
-        waiting = running_sum(np.repeat(self._waiting(sent, rooms) / lengths, lengths))
-        return RecomputeLevel(running_sum(left), RangeMax(base.peak.values - _gone(edges, sent)), base.time + waiting)
+    def _sendings(self, recompute: str, most: float, stages: int) -> list[_Sending]:
+        bases, rooms = self._recomputation.levels_for(recompute), self._rooms_of_the_chain
+        at_an_end = min((stages - 1) / max(len(self._edges) - 2, 1), 1.0)  # the share of the segments
+
+        def within_the_hosts(sent: np.ndarray) -> np.ndarray:
+            return sent * min(most / max(sent.sum(), 1), 1)
+
+        found = []
+        for base in bases:
+            sent = within_the_hosts(np.minimum(self._kept_by_segment(base), rooms[0]) * (1 - at_an_end))
+            found.append(_Sending(base, sent, self._waiting(sent, rooms)))
+        sent = within_the_hosts(np.where(rooms[0] > 0, self._kept_by_segment(bases[-1]), 0))
+        waiting = (1 - at_an_end) * self._waiting(sent, rooms) + at_an_end * self._waiting(sent, 0 * rooms)
+        return [*found, _Sending(bases[-1], sent, waiting)]
+
+    @cached_property
+    def _rooms_of_the_chain(self) -> np.ndarray:
+        return self._rooms(self._edges, 0)
+
+    def _kept_by_segment(self, base: RecomputeLevel) -> np.ndarray:
+        return np.maximum(np.diff(base.kept[self._edges]), 0)
+
+    def _level(self, sending: _Sending) -> RecomputeLevel:
+        (base, sent, waiting), lengths = sending, np.diff(self._edges)
+        left = np.diff(base.kept) * np.repeat(1 - sent / np.maximum(self._kept_by_segment(base), 1), lengths)
+        time = base.time + running_sum(np.repeat(waiting / lengths, lengths))
+        return RecomputeLevel(running_sum(left), RangeMax(base.peak.values - _gone(self._edges, sent)), time)
 
 
 def _segment_edges(chain: Chain) -> np.ndarray:

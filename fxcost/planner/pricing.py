@@ -120,7 +120,7 @@ class Pricing:
         state = (replicas.host_state if has_grads else replicas.lasting_on_host)(self.chain.totals[0])
         rooms = self.cluster.hosts.rooms - state / events.ranks
         waiting = self.in_flight[events.stages_of].mean(axis=1)
-        return self.offloading.levels(self.recompute, float((rooms / waiting).sum()))
+        return self.offloading.levels(self.recompute, float((rooms / waiting).sum()), events.stages)
 
     def transfer(self, cut: int | np.ndarray, position: np.ndarray) -> np.ndarray:
         size = self.chain.crossing[position]

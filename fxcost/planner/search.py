@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Sequence
 
 from fxcost.planner.choices import Choices
-from fxcost.planner.events import Events
 from fxcost.planner.fitting import Candidate
 from fxcost.planner.floors import Bound
 from fxcost.planner.forms import FalseSketch, Forms
@@ -43,7 +42,6 @@ class Search:
         self.question = Question(forms, choices, shapes)
         self._progress = progress
         self._tickets = itertools.count()
-        self._simulated: Events | None = None  # the latest
         self._start()
 
     def _start(self) -> None:
@@ -52,6 +50,15 @@ class Search:
         self._trials: dict[Trial, tuple[int, ...]] = {
             SharingTrial(self.question, shape, Bound(0.0, 0.0)): (at,) for at, shape in enumerate(shapes)
         }
+
+    def over(self, shapes: Sequence[BatchSharing]) -> "Search":
+        """The same question about other shapes."""
+        return Search(self.question.forms, self.question.choices, shapes, self._progress)
+
+    def is_large(self) -> bool:
+        """As `Forms.large`, once enough is costed to give each shape a bound."""
+        self.best(within=0.0)
+        return self.question.forms.large
 
     def best(self, among: Among = _any_layout, within: float = math.inf, settled: bool = False) -> Candidate | None:
         """The fastest that fits. Unless it is to be `settled`, a large model's has estimated memory."""
@@ -148,10 +155,6 @@ class Search:
     def _refine(self, trial: Trial) -> list[Trial]:
         place = self._trials.pop(trial)
         children = list(trial.refined())
-        if (pricing := getattr(children and children[0], "pricing", None)) and pricing.events is not self._simulated:
-            if self._simulated and self.question.forms.large:
-                self._simulated.forget()
-            self._simulated = pricing.events
         for at, child in enumerate(children):
             self._trials[child] = place if len(children) == 1 else (*place, at)
         return children

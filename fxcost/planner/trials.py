@@ -20,7 +20,7 @@ import numpy as np
 from fxcost.planner import partition
 from fxcost.planner.chain import Chain
 from fxcost.planner.choices import Choices
-from fxcost.planner.events import MAX_ACTIONS
+from fxcost.planner.events import MAX_ACTIONS, Events
 from fxcost.planner.fitting import SMALL, Candidate, correct_estimate, estimated, settle
 from fxcost.planner.floors import Bound, Variant, floor_of
 from fxcost.planner.forms import Form, Forms, Least
@@ -58,6 +58,13 @@ class Question:
         self.wanted = list(dict.fromkeys(shape.form for shape in shapes))
         self.cuts_by_rule = functools.cache(partition.by_rule)
         self.events = functools.lru_cache(maxsize=16)(Pattern.events)
+        self._simulated: Events | None = None
+
+    def turn_to(self, events: Events) -> None:
+        """Before they are simulated. A large model's schedules are long, so only the latest keeps its tables."""
+        if self._simulated and self._simulated is not events and self.forms.large:
+            self._simulated.forget()
+        self._simulated = events
 
     def variants(self, shape: BatchSharing) -> list[Variant]:
         choices, ranks = self.choices, len(shape.cluster.kinds)
@@ -129,13 +136,12 @@ class SharingTrial(Trial):
     REFINEMENTS_LEFT = 5
 
     least: Least | None = None  # that its bound comes from
-    is_bounded: bool = False
 
     @property
     def needs_a_trace(self) -> bool:
         """Whether the forms that are known have nothing more to tell of it."""
         forms, form = self.question.forms, self.shape.form
-        return self.is_bounded and form not in forms.known and forms.least(form) is self.least
+        return form not in forms.known and forms.least(form) is self.least
 
     def refined(self) -> Iterator[Trial]:
         """Each form that is costed firms up the bounds of the others, so most are never costed."""
@@ -147,7 +153,7 @@ class SharingTrial(Trial):
         least, variants = forms.least(shape.form), question.variants(shape)
         bound = self.bound if least is self.least else question.floor(shape, variants)
         if shape.form not in forms.known or bound > self.bound:
-            yield SharingTrial(question, shape, max(bound, self.bound), least, is_bounded=True)
+            yield SharingTrial(question, shape, max(bound, self.bound), least)
         else:
             yield from (ScheduleTrial(question, shape, question.floor(shape, [each]), each) for each in variants)
 
@@ -171,6 +177,7 @@ class ScheduleTrial(Trial):
         if not (fixed or searching):
             return
         events = question.events(pattern, ranks, count, microbatches)
+        question.turn_to(events)
         pricing = Pricing(model, shape.cluster, events, question.choices.recompute)
         if not searching or (stages > 1 and not question.forms.large):  # a large model's are only seeds
             yield from (CutTrial.of(self, pricing, cuts, rule) for rule, cuts in fixed.items())
@@ -204,7 +211,8 @@ class BalancedTrial(Trial):
     seeds: np.ndarray
 
     def refined(self) -> Iterator[Trial]:
-        events, first = self.pricing.events, self.pricing.estimate(self.seeds)
+        self.question.turn_to(events := self.pricing.events)
+        first = self.pricing.estimate(self.seeds)
         gain = POLISH_GAIN * (2 if first.replay.any() or events.stages > events.ranks else 1)
         time = float(first.time[first.score.argmin()] * (1 - gain + first.overflow.min()))
         bound = Bound(max(float(first.overflow.min()) - 2 * DOUBT, 0.0), max(time, self.bound.time))
@@ -222,6 +230,7 @@ class RoughTrial(Trial):
 
     def refined(self) -> Iterator[Trial]:
         pricing, positions = self.pricing, self.positions
+        self.question.turn_to(pricing.events)
         if self.corrected_by:
             correct_estimate(self.corrected_by[-1])
         seeds = np.hstack([self.seeds, partition.balance(pricing, positions, thorough=True)])

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fxcost.costs.time.error import OFFLOADED, comparison_error
 from fxcost.errors import DoesNotFit, UsageError
 from fxcost.hardware.device import Device
 from fxcost.planner.choices import Choices
@@ -21,17 +20,16 @@ from fxcost.planner.search import Search
 from fxcost.planner.trials import BatchSharing
 from fxcost.records.layout import LEANEST, SHARDED_STATE, SHARDINGS, Layout
 from fxcost.records.limits import MAX_MICROBATCHES, MAX_RANKS
-from fxcost.records.mesh import CONTEXT, TENSOR, Mesh
+from fxcost.records.mesh import CONTEXT, Mesh
 from fxcost.records.units import format_seconds
-from fxcost.search.picking import Parts, Pick, fastest_within, parts_of, pick, reason_for
+from fxcost.search.offloads import Offloads
+from fxcost.search.picking import Pick, pick, reason_for
 from fxcost.search.splits import suiting_the_model
 from fxcost.search.tracings import Tracings
 from fxcost.stages.cluster import cluster_of
 
 RUNNERS_UP = 3
 WORTH_SAYING = 1.03  # times as fast
-WORTH_LISTING = 1.005  # times as fast. A layout that may offload and does not only ties with the plain one
-ABOVE_THE_FLOOR = 1.1  # about what uneven stages and copies to the host add to a large model's least time
 MOST_GROWTH = 64  # how many times as many devices are tried, where nothing fits
 _LONG_SHARE = 8192  # tokens. The usual length of a sample, for which sharding and recomputing have room
 
@@ -64,14 +62,20 @@ class MeshSearch:
             raise _indivisible(self._batch, fewest, self.choices.microbatches, degrees)
         self.choices = self._tracings.following_the_passes(self.choices, [shape.form for shape in shapes])
         search = Search(self._forms, self.choices, shapes, progress)
-        if not explains:
-            return Found([self._any_that_fits(degrees, search)], [], "", "")
-        picked = pick(search, self._devices[0])
-        if degrees.offload is None:
-            search, picked = self._with_offloading(degrees, search, picked, progress)
+        offloads = Offloads(search, degrees, self._shapes, self._devices[0]) if degrees.offload is None else None
+        if not explains:  # only what fits in no other way is offloaded, and a large model gets about the fastest
+            search, offloads = _that_fits(search, offloads), None
+            if self._forms.large and (rough := search.best_loser(lambda _: True)) and has_room_to_spare(rough):
+                return Found([rough], [], "", "")
+        search, picked = offloads.pick() if offloads else (search, pick(search, self._devices[0]))
         if picked is None:
-            nearest = last_resort(search, functools.partial(self._remedy, degrees))
+            nearest = last_resort(search, functools.partial(self._remedy, degrees) if explains else lambda _: "")
             picked = Pick(nearest, nearest)
+        if not explains:
+            return Found(with_best_schedule([picked.chosen], self.choices)[:1], [], "", "")
+        return self._explained(picked, search, degrees, layouts)
+
+    def _explained(self, picked: Pick, search: Search, degrees: Degrees, layouts: Sequence[Layout]) -> Found:
         named, fastest = picked
         others = [] if degrees.whole_cluster else search.runners_up(named, RUNNERS_UP)
         chosen, *others = with_best_schedule([named, *others], self.choices)[: 1 + RUNNERS_UP]
@@ -85,57 +89,6 @@ class MeshSearch:
             )
         reason = reason_for(search, chosen, [*others, *families], self._devices[0])
         return Found([chosen, *others], families, reason, advice)
-
-    def _any_that_fits(self, degrees: Degrees, search: Search) -> Candidate:
-        """The pick, or for a large model about the fastest. Only what fits in no other way is offloaded."""
-        if not search.fits() and degrees.offload is None:
-            search = Search(self._forms, self.choices, self._offloading_shapes(degrees))
-        if not search.fits():
-            raise DoesNotFit("No plan fits in memory.")
-        if self._forms.large and (rough := search.best_loser(lambda _: True)) and has_room_to_spare(rough):
-            return rough
-        picked = pick(search, self._devices[0])
-        found = picked.chosen if picked else last_resort(search, lambda _: "")
-        return with_best_schedule([found], self.choices)[0]
-
-    def _with_offloading(
-        self, degrees: Degrees, search: Search, picked: Pick | None, progress: Callable[[float], None]
-    ) -> tuple[Search, Pick | None]:
-        """All layouts are searched again only if nothing fits. Else only those that would be faster with more memory.
-
-        A large model's must then be fast enough to be picked, and a small one's to be listed.
-        """
-        device = self._devices[0]
-        if picked is None:
-            if search.fits():
-                return search, None
-            offloading = Search(self._forms, self.choices, self._offloading_shapes(degrees), progress)
-            return (offloading, found) if (found := pick(offloading, device)) else (search, None)
-        chosen, fastest = picked
-
-        def to_win(parts: Parts) -> float:
-            return chosen.step_time / (1 + comparison_error(device, parts_of(chosen.layout), parts | {OFFLOADED}))
-
-        @functools.cache
-        def within(parts: Parts) -> float:
-            return to_win(parts) if self._forms.large else fastest.step_time / WORTH_LISTING
-
-        held_back, slack = search.question.held_back_by_memory(), ABOVE_THE_FLOOR if self._forms.large else 1.0
-        layouts = [layout for layout, time in held_back if slack * time < within(parts_of(layout))]
-        if chosen.pricing.step_times(chosen.prices, 0 * chosen.replay)[0] < within(parts_of(chosen.layout)):
-            layouts.append(chosen.layout)
-        grids = sorted({(each.mesh.ranks, each.mesh.replicas, each.mesh.size(TENSOR)) for each in layouts})
-        pinned = (degrees._replace(ranks=ranks, data_parallel=n, tensor_parallel=tensor) for ranks, n, tensor in grids)
-        shapes = [shape for each in pinned for shape in self._offloading_shapes(each)]
-        shapes = [shape for shape in shapes if shape.form in self._forms.known or not self._forms.large]
-        faster = fastest_within(Search(self._forms, self.choices, shapes), within)
-        if faster is None:
-            return search, picked
-        wins = faster.step_time < to_win(parts_of(faster.layout))
-        return search, Pick(faster if wins else chosen, min(faster, fastest, key=lambda each: each.step_time))
-
-    def _offloading_shapes(self, degrees: Degrees) -> list[BatchSharing]:
-        return [shape for each in degrees.offloading() for shape in self._shapes(each)]
 
     def devices_of(self, mesh: Mesh) -> list[Device]:
         """One for each rank of its pipeline."""
@@ -236,6 +189,14 @@ class MeshSearch:
             return ""
         options = _options(best.pricing.cluster.layout)
         return f"Sharded, the same devices would take {format_seconds(best.step_time)}: {options}."
+
+
+def _that_fits(plain: Search, offloads: Offloads | None) -> Search:
+    if plain.fits():
+        return plain
+    if offloads and (offloading := offloads.everywhere()).fits():
+        return offloading
+    raise DoesNotFit("No plan fits in memory.")
 
 
 def _may_gain_from_its_context(shape: BatchSharing, sequence: int) -> bool:

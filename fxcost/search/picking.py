@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fxcost.costs.time.error import SHARDED, comparison_error, traits_of
 from fxcost.hardware.device import Device
 from fxcost.planner.fitting import Candidate
-from fxcost.planner.search import Search
+from fxcost.planner.search import Among, Search
 from fxcost.records.layout import Layout
 from fxcost.records.mesh import PIPELINE
 
@@ -36,7 +36,7 @@ def pick(search: Search, device: Device) -> Pick | None:
     settled: set[Parts] = set()
 
     def best(parts: Parts, within: float = math.inf, exactly: bool = False) -> Candidate | None:
-        return search.best(lambda layout: parts_of(layout) == parts, within, exactly)
+        return search.best(_with(parts), within, exactly)
 
     # A large model's candidates are compared by estimates. Settling the pick may change its time, and so the pick.
     while fastest := search.best():
@@ -50,12 +50,31 @@ def pick(search: Search, device: Device) -> Pick | None:
     return None
 
 
+def simplest_if_unbeaten(search: Search, device: Device) -> Candidate | None:
+    """What `pick` would choose, if that is the simplest kind that fits. To show it, no other need be fully searched."""
+    kinds = _kinds(search)
+
+    def is_beaten(candidate: Candidate, other: Parts) -> bool:
+        own = _parts(candidate)
+        error = comparison_error(device, own, other) if simplicity(own) < simplicity(other) else 0.0
+        return search.best(_with(other), candidate.step_time / (1 + error)) is not None
+
+    for at, parts in enumerate(kinds):
+        for settled in (False, True):
+            found = search.best(_with(parts), settled=settled)
+            if found and any(is_beaten(found, other) for other in kinds[at + 1 :]):
+                return None
+        if found:
+            return found
+    return None
+
+
 def fastest_within(search: Search, within: Callable[[Parts], float]) -> Candidate | None:
     """Of the candidates that take less than `within` allows their kind. It is settled."""
     found: Candidate | None = None
     for parts in _kinds(search):
         limit = min(within(parts), found.step_time if found else math.inf)
-        found = search.best(lambda layout: parts_of(layout) == parts, limit, settled=True) or found  # noqa: B023
+        found = search.best(_with(parts), limit, settled=True) or found
     return found
 
 
@@ -77,6 +96,10 @@ def reason_for(search: Search, chosen: Candidate, others: Sequence[Candidate], d
 
 def _kinds(search: Search) -> list[Parts]:
     return sorted(dict.fromkeys(parts_of(shape.cluster.layout) for shape in search.question.shapes), key=simplicity)
+
+
+def _with(parts: Parts) -> Among:
+    return lambda layout: parts_of(layout) == parts
 
 
 def _parts(candidate: Candidate) -> Parts:

@@ -12,9 +12,9 @@ from fxcost.api.remedies import Question
 from fxcost.errors import PlanError, UsageError
 from fxcost.models.loading import load_model
 from fxcost.models.request import Request
+from fxcost.planner.meshes import Degrees
 from fxcost.records.mesh import Mesh
 from fxcost.records.units import format_seconds
-from fxcost.search.layouts import MeshSearch
 from tests.api.test_clusters import planner
 
 FUSED = fxcost.Optimizer(form="fused", master_weights=True)
@@ -70,7 +70,7 @@ def test_a_cluster_offloads_only_where_nothing_else_fits(monkeypatch):
     plan, params = planner(width=2048, length=64, batch=2)
     tight = plan(cluster="1xh100", memory_limit=8 * params)
     assert "optimizer" in tight.offload and tight.peak_memory[0] <= 8 * params
-    monkeypatch.delattr(MeshSearch, "_offloading_shapes")
+    monkeypatch.delattr(Degrees, "offloading")
     assert plan(cluster="1xh100").offload == ()
 
 

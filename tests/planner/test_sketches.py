@@ -14,6 +14,7 @@ from fxcost.capture.inputs import Inputs
 from fxcost.hardware.catalogue import resolve_device
 from fxcost.models.loading import load_model
 from fxcost.models.request import Request
+from fxcost.planner import fitting, trials
 from fxcost.planner.costs import Costs
 from fxcost.planner.forms import Form, Forms
 from fxcost.planner.tiling import tiled
@@ -154,12 +155,46 @@ def test_a_form_takes_no_less_than_the_others_prove(kind, degrees):
     assert max(excess.values()) <= 1.01, {form[:2]: ratio for form, ratio in excess.items() if ratio > 1.01}
 
 
+def planner_of(name, devices, batch):
+    work = load_model(name, Request(batch=batch, seq=8192))
+    options = {"cluster": f"{devices}xh100", "optimizer": fxcost.Optimizer(master_weights=True), "measurements": None}
+    return functools.partial(fxcost.plan, work.model.bfloat16(), kwargs=work.kwargs, **options)
+
+
 @pytest.mark.sweep
 def test_no_pinned_pipeline_of_a_large_model_beats_the_free_search():
-    work = load_model("llama-3-70b", Request(batch=256, seq=8192))
-    options = {"cluster": "64xh100", "optimizer": fxcost.Optimizer(master_weights=True), "measurements": None}
-    plan = functools.partial(fxcost.plan, work.model.bfloat16(), kwargs=work.kwargs, **options)
+    plan = planner_of("llama-3-70b", 64, 256)
     best = min(each.step_time for each in plan().families.values() if each.fits)
     pins = [{"ranks": 8}, {"ranks": 16}, {"ranks": 8, "tensor_parallel": 4}, {"schedule": "interleaved"}]
     for pin in (*pins, {"ranks": 8, "tensor_parallel": 4, "schedule": "dualpipev"}, {"microbatches": 64}):
         assert best <= 1.01 * plan(**pin).step_time, pin
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("model", "mesh"),
+    [(("llama-3-70b", 64, 256), {"ranks": 1}), (("llama-3-405b", 512, 512), {"ranks": 8, "tensor_parallel": 8})],
+)
+def test_nor_does_one_that_offloads(model, mesh):
+    plan = planner_of(*model)
+    best = min(each.step_time for each in plan().families.values() if each.fits)
+    assert best == pytest.approx(plan(offload="activations", **mesh).step_time, rel=0.04)  # it is only estimated
+    assert best <= 1.01 * plan(offload="activations").step_time
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("ranks", "stages_per_rank"), [(16, 2), (32, 4)])
+def test_short_stages_are_estimated_to_hide_as_few_copies_as_their_exact_memory_shows(
+    monkeypatch, ranks, stages_per_rank
+):
+    ratios = []
+
+    def settled(*partition):
+        exact = fitting.settle(*partition)
+        ratios.append(fitting.estimated(*partition).step_time / exact.step_time)
+        return exact
+
+    monkeypatch.setattr(trials, "settle", settled)
+    options = {"ranks": ranks, "stages_per_rank": stages_per_rank, "tensor_parallel": 4, "schedule": "interleaved"}
+    planner_of("llama-3-405b", 512, 512)(offload="activations", shard="state", **options)
+    assert ratios[0] == pytest.approx(1, abs=0.05)
