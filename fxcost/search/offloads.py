@@ -1,6 +1,5 @@
 """The pick where offloading is left to the search. It is chosen only if nothing else fits, or it is clearly faster."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 from fxcost.costs.time.error import OFFLOADED, comparison_error
@@ -14,6 +13,7 @@ from fxcost.records.mesh import TENSOR
 from fxcost.search.picking import Parts, Pick, fastest_within, parts_of, pick, simplest_if_unbeaten
 
 WORTH_LISTING = 1.005  # times as fast. A layout that may offload and does not only ties with the plain one
+NEARLY_WINNING = 1.02  # an estimate of a large model's offloading has been that much too slow
 ABOVE_THE_FLOOR = 1.1  # about what uneven stages and a state on the host add to a large model's least time
 
 
@@ -48,16 +48,18 @@ class Offloads:
         within = picked.fastest.step_time / WORTH_LISTING
         layouts = [layout for layout, time in self._held_back(picked.chosen) if time < within]
         faster = fastest_within(self._plain.over(self._on_the_meshes_of(layouts)), lambda _: within)
-        if faster is None:
-            return picked
-        return Pick(faster if faster.step_time < self._to_win(picked.chosen, faster.layout) else picked.chosen, faster)
+        return Pick(self._winner(picked.chosen, faster), faster) if faster else picked
 
     def _of_a_large_model(self, picked: Pick) -> Pick:
-        """Only a winner is settled. The state is tried on the host only where it could win, and needs no new form."""
+        """Only a likely winner is settled. The state goes to the host only in known forms, where that could win."""
         chosen, fastest = picked
         held_back, within = self._held_back(chosen), fastest.step_time / WORTH_LISTING
         hopeful = [layout for layout, time in held_back if time < within]
-        far_ahead = [layout for layout, time in held_back if ABOVE_THE_FLOOR * time < self._to_win(chosen, layout)]
+        far_ahead = [
+            layout
+            for layout, time in held_back
+            if ABOVE_THE_FLOOR * time < self._to_beat(chosen, parts_of(layout) | {OFFLOADED})
+        ]
         shapes = self._on_the_meshes_of(hopeful, state_too=False) + [
             shape
             for shape in self._on_the_meshes_of(far_ahead)
@@ -65,7 +67,8 @@ class Offloads:
         ]
         offloading = self._plain.over(shapes)
         if offloading.best(within=within):
-            chosen = fastest_within(offloading, functools.partial(self._to_win_by, chosen)) or chosen
+            near = fastest_within(offloading, lambda parts: NEARLY_WINNING * self._to_beat(chosen, parts))
+            chosen = self._winner(chosen, near) if near else chosen
         fastest = offloading.best(within=within) or fastest
         plain = self._plain.best(within=fastest.step_time * (1 if fastest is picked.fastest else WORTH_LISTING))
         return Pick(chosen, min(chosen, plain or fastest, key=lambda each: each.step_time))
@@ -82,9 +85,10 @@ class Offloads:
         kinds = (kind for each in pinned for kind in each.offloading()[: None if state_too else 1])
         return [shape for kind in kinds for shape in self._shapes_of(kind)]
 
-    def _to_win(self, chosen: Candidate, layout: Layout) -> float:
-        return self._to_win_by(chosen, parts_of(layout))
+    def _winner(self, chosen: Candidate, faster: Candidate) -> Candidate:
+        """The faster one may turn out to fit without offloading, and then has less to prove."""
+        return faster if faster.step_time < self._to_beat(chosen, parts_of(faster.layout)) else chosen
 
-    def _to_win_by(self, chosen: Candidate, parts: Parts) -> float:
-        """The step that a layout with these parts has to beat, if it offloads too."""
-        return chosen.step_time / (1 + comparison_error(self._device, parts_of(chosen.layout), parts | {OFFLOADED}))
+    def _to_beat(self, chosen: Candidate, parts: Parts) -> float:
+        """The step that a layout with these parts must take less than."""
+        return chosen.step_time / (1 + comparison_error(self._device, parts_of(chosen.layout), parts))
