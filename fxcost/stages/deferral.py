@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from fxcost.ir.graph_ops import Target
 from fxcost.ir.tape import Step, Value
-from fxcost.torch_compat import leaves
+from fxcost.stages.in_place import adding_rows, plain_total
 
 GradientFormula = Callable[
     [torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor
@@ -53,7 +53,7 @@ class Deferral:
 
     def rewrite(self, step: Step) -> Step:
         if not deferrable(step):
-            return step
+            return adding_rows(step, lambda: self.active)
         func, at = step.func, _INPUT_AT[step.func]
 
         def run(*args: Any) -> torch.Tensor:
@@ -101,26 +101,12 @@ class _Tap(torch.autograd.Function):
 
 def _add_gradient(gradient: GradientFormula, weight: torch.Tensor, operands: list[torch.Tensor]) -> None:
     with torch.no_grad():
-        if isinstance(gradient, _Product) and (total := _plain_total(weight, operands)) is not None:
+        if isinstance(gradient, _Product) and (total := plain_total(weight, operands)) is not None:
             total.addmm_(*gradient.factors(*operands))
             return
         result = gradient(operands[0], weight, operands[1])
     operands.clear()
     weight.backward(result)
-
-
-def _plain_total(weight: torch.Tensor, operands: list[torch.Tensor]) -> torch.Tensor | None:
-    """The gradient so far, if all that autograd would do is add to it.
-
-    A matmul can add its product itself. That spares writing it, reading it again, and starting autograd's engine.
-    """
-    if not weight.is_leaf or leaves.gradient_hooks(weight) or leaves.post_accumulate_hooks(weight):
-        return None
-    if (total := weight.grad) is None or total.layout != torch.strided or total.dtype != weight.dtype:
-        return None
-    return (
-        total if all(type(each) is torch.Tensor and each.dtype == total.dtype for each in (total, *operands)) else None
-    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Schedules that no name describes: simulated, saved, drawn and trained, or refused."""
 
+import copy
 import json
 import random
 
@@ -108,6 +109,37 @@ def _train(path, seeds, options):
     own.write_text(json.dumps(saved))
     with pytest.raises(UsageError, match="deadlock"):
         fxcost.load(own).pipeline(net(), loss_fn=mse)
+
+
+class Lookups(nn.Module):
+    def __init__(self):
+        super().__init__()
+        kinds = {}, {"padding_idx": -2}, {"sparse": True}
+        self.tables = nn.ModuleList(nn.Embedding(5, 6, **kind) for kind in kinds)
+        self.layers = net()
+
+    def forward(self, ids):
+        rows = sum(table(ids) for table in self.tables) + self.tables[0](ids.flip(1).int()).mul_(2)
+        return nn.functional.linear(self.layers(rows), self.tables[1].weight)
+
+
+def _train_lookups():
+    model, ids, target = Lookups(), torch.randint(5, (8, 7)), torch.randn(8, 7, 5)
+    reference, _ = unsplit(model, ids, loss_fn=mse, target=target)
+    for per_rank, schedule in ((1, "zb-h1"), (2, "zbv")):
+        options = {"schedule": schedule, "stages_per_rank": per_rank, "microbatches": 4}
+        pipe = make_plan(model, ids, loss_fn=mse, target=target, **options).pipeline(
+            own := copy.deepcopy(model), loss_fn=mse
+        )
+        pipe.step(ids, target=target)
+        for name, _ in pipe.named_parameters(local=True):
+            found, wanted = (each.get_parameter(name).grad for each in (own, reference))
+            assert found.layout == wanted.layout
+            torch.testing.assert_close(found.to_dense(), wanted.to_dense(), rtol=1e-4, atol=1e-7)
+
+
+def test_a_split_backward_gives_padded_tied_and_sparse_embeddings_their_gradients():
+    on_ranks(2, _train_lookups)
 
 
 def test_they_train_with_the_eager_gradients(tmp_path):
