@@ -3,7 +3,7 @@
 python -m benchmarks.gpu
 
 It times our Triton kernels beside cuBLAS and ATen, and a fused step beside eager and `torch.compile`. Then it runs
-the tests marked `gpu`, among them the comparison of predicted with real step times.
+the tests marked `gpu`, among them training over NCCL, and the comparison of predicted with real step times.
 It exits with 1 if a test fails, or if an H100 or H200 misses a target.
 """
 
@@ -95,11 +95,12 @@ def main() -> int:
     fusing.one_device("cuda")
     torch.cuda.empty_cache()
 
-    # Most of the kernel tests' time goes to compiling on the host, so they share the GPU; timed tests have it alone.
+    # These spend their time on the host, compiling or starting processes, so they share the GPU. Timed ones do not.
+    sharing = ["tests/kernels", "tests/runtime/test_on_gpus.py"]
     pytest = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--durations=5"]
     runs = (
-        [*pytest, "-n", str(min(os.cpu_count() or 1, 8)), "tests/kernels"],
-        [*pytest, "-rP", "--ignore=tests/kernels"],
+        [*pytest, "-n", str(min(os.cpu_count() or 1, 8)), *sharing],
+        [*pytest, "-rP", *(f"--ignore={path}" for path in sharing)],
     )
     for command in runs:
         try:
