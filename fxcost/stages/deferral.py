@@ -6,17 +6,21 @@ path meets no stage input. Here the first half is an ordinary backward, in which
 their input and their output's gradient; the second half multiplies the two.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.nn import functional
 
+from fxcost.errors import UsageError
 from fxcost.ir.graph_ops import Target
 from fxcost.ir.tape import Step, Value
+from fxcost.stages import shared_gradients
 from fxcost.stages.in_place import adding_rows, plain_total
+from fxcost.torch_compat import leaves
 
 GradientFormula = Callable[
     [torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor
@@ -31,11 +35,15 @@ def deferrable(step: Step) -> tuple[Value, Value] | None:
     """The input and the weight of a step whose weight gradient can wait."""
     if step.func not in _INPUT_AT or not step.outputs[0].requires_grad:
         return None
+    if any(region.reentrant for region in step.regions):  # it takes the gradient from a copy of the weight, at once
+        return None
     (args, kwargs), at = step.arguments(), _INPUT_AT[step.func]
     if kwargs or len(args) < at + 2:
         return None
     source, weight = args[at : at + 2]
-    if weight.producer or weight.storage.kind != "param" or not weight.requires_grad or source is weight:
+    if weight.producer or weight.storage.kind != "param" or not weight.requires_grad:
+        return None
+    if source.storage.kind == "param":  # a sharded one would be freed by then
         return None
     if step.func in _CONVOLUTIONS:
         plain = len(source.spec.shape) == len(weight.spec.shape) and not any(isinstance(arg, str) for arg in args)
@@ -67,6 +75,10 @@ class Deferral:
         signature = step.effect.signature._replace(func=Target(run, step.op))
         return dataclasses.replace(step, effect=dataclasses.replace(step.effect, signature=signature))
 
+    def backward(self, outputs: Sequence[torch.Tensor], received: Sequence[torch.Tensor]) -> contextlib.ExitStack:
+        """To surround each backward, split or not."""
+        return shared_gradients.kept_apart(outputs, received)
+
     def put_off(self, work: Callable[[], None]) -> None:
         self.pending.append(work)
 
@@ -95,11 +107,19 @@ class _Tap(torch.autograd.Function):
         (source,) = ctx.saved_tensors
         if not ctx.deferral.active:
             return grad, None, ctx.gradient(source, ctx.weight, grad), None, None
-        ctx.deferral.put_off(functools.partial(_add_gradient, ctx.gradient, ctx.weight, [source, grad]))
+        shared_gradients.read_later(grad)
+        ctx.deferral.put_off(
+            functools.partial(_add_gradient, ctx.gradient, ctx.weight, [source, grad], leaves.version(grad))
+        )
         return grad, None, None, None, None
 
 
-def _add_gradient(gradient: GradientFormula, weight: torch.Tensor, operands: list[torch.Tensor]) -> None:
+def _add_gradient(gradient: GradientFormula, weight: torch.Tensor, operands: list[torch.Tensor], version: int) -> None:
+    if leaves.version(operands[1]) != version:
+        raise UsageError(
+            "Backward wrote to a gradient in place, as a hook may, and this schedule needs that gradient later for a "
+            'weight\'s. Have the hook return a new tensor, or plan with schedule="1f1b".'
+        )
     with torch.no_grad():
         if isinstance(gradient, _Product) and (total := plain_total(weight, operands)) is not None:
             total.addmm_(*gradient.factors(*operands))
@@ -119,8 +139,7 @@ class _Product:
         return torch.mm(*self.factors(source, grad)).to(weight.dtype)
 
     def factors(self, source: torch.Tensor, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        rows = source.reshape(-1, source.shape[-1])
-        grads = grad.reshape(-1, grad.shape[-1])
+        rows, grads = (each.reshape(each.shape[:-1].numel(), each.shape[-1]) for each in (source, grad))
         return (grads.T, rows) if self.is_transposed else (rows.T, grads)
 
 

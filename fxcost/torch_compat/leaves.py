@@ -1,7 +1,11 @@
-"""What torch keeps private about a leaf tensor: its gradient hooks, and how often it was written to."""
+"""What torch keeps private about a leaf tensor: its hooks, how often it was written to, and who shares its gradient."""
 
 import contextlib
+import functools
+import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 
@@ -32,3 +36,27 @@ def hooks_suspended(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
     finally:
         for table, hooks in zip(tables, kept, strict=True):
             table.update(hooks)
+
+
+def shares_memory(tensor: torch.Tensor) -> bool:
+    """Whether any other tensor that is still in use lies in its storage. A base that only this view holds is not."""
+    return any(map(operator.gt, _holders(tensor), _holders_when_alone(is_view=tensor._base is not None)))
+
+
+def _holders(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Of its storage; and of its base, in C++ and in Python."""
+    storage, base = tensor.untyped_storage(), tensor._base
+    of_the_base = () if base is None else (base._use_count(), sys.getrefcount(base))  # type: ignore[attr-defined]
+    return torch._C._storage_Use_Count(storage._cdata), *of_the_base
+
+
+@functools.cache
+def _holders_when_alone(is_view: bool) -> tuple[int, ...]:
+    """Counting adds holders of its own, and how many depends on the versions of torch and Python."""
+    return _holders(torch.empty(1, device="cpu").view(1, 1) if is_view else torch.empty(1, device="cpu"))
+
+
+def function_of(node: Any) -> type:
+    """The `autograd.Function` whose backward this node of autograd's graph runs."""
+    function: type = node._forward_cls
+    return function

@@ -53,6 +53,8 @@ class WeightGradients(Protocol):
 
     def take(self) -> Callable[[], None]: ...
 
+    def backward(self, outputs: Tensors, received: Tensors) -> contextlib.ExitStack: ...
+
 
 Around = Callable[[str, WeightGradients], contextlib.AbstractContextManager[None]]  # from the kind of an action
 
@@ -166,7 +168,8 @@ class Stage(PipelineStage):
                 self._keep_differentiable(bwd_chunk_id)
                 task.deferral.active, self.dw_builder = not full_backward, task.deferral.take
                 try:
-                    super().backward_one_chunk(bwd_chunk_id, loss, full_backward, last_backward)
+                    with task.deferral.backward(*map(tuple, self.fwd_cache[bwd_chunk_id])):
+                        super().backward_one_chunk(bwd_chunk_id, loss, full_backward, last_backward)
                 except Exception as error:
                     self._fail(error, kind, bwd_chunk_id)
                     task.deferral.take()

@@ -45,6 +45,7 @@ def _errors(cases):
     for name, schedule, options in cases:
         model, args, kwargs, loss = example(name, 16)
         options = {"device": "cpu", "schedule": schedule, "microbatches": 4, "optimizer": None} | options
+        options["exact"] = name != "resnet"  # its batch norms see one micro-batch
         if options["optimizer"] is MIXED:
             model.bfloat16()
         plan = make_plan(model, args, kwargs, **loss, **options)
