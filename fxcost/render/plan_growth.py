@@ -38,9 +38,9 @@ def plans_sheet(points: Sequence[PlanPoint]) -> Sheet:
         notes=list(dict.fromkeys(notes)),
         facts=[
             (
-                "Most per device",
+                "Per device",
                 _rate(best),
-                f"{tables.sharded_mesh(tables.as_alternative(best))}, batch {best.batch_size}",
+                f"at best, on {tables.sharded_mesh(tables.as_alternative(best))}, batch {best.batch_size}",
             )
         ],
         settings=settings(plans[0].report),

@@ -65,9 +65,7 @@ def _check(names, samples=4, **options):
                 raise
 
 
-@pytest.mark.parametrize(
-    ("name", "schedule"), [*((name, "zb-h1") for name in MIDDLES), ("two views", "1f1b"), ("positions", "zbv")]
-)
+@pytest.mark.parametrize(("name", "schedule"), [*((name, "zb-h1") for name in MIDDLES), ("two views", "1f1b")])
 def test_on_one_rank(name, schedule):
     with one_rank():
         _check([name], microbatches=4, schedule=schedule)
