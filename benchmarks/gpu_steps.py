@@ -8,7 +8,6 @@ forward, backward and AdamW. Large models keep their width, and lose layers unti
 
 import gc
 import statistics
-import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from torch import nn
 
 import fxcost
 from benchmarks import step_models
+from benchmarks.fusing import seconds
 from benchmarks.options import parser_of
 from benchmarks.step_models import Case
 from fxcost.hardware.catalogue import described_device
@@ -160,13 +160,6 @@ CASES: dict[str, Preparer] = {
 }
 
 
-def timed(step: Callable[[], object], kind: str) -> float:
-    start = time.perf_counter()
-    step()
-    torch.get_device_module(kind).synchronize()
-    return time.perf_counter() - start
-
-
 def held_by_libraries() -> int:
     """What stays allocated between cases, which is cuBLAS's workspaces. A plan counts those under `overhead`."""
     layer = nn.Linear(8, 8, device="cuda")
@@ -180,15 +173,15 @@ def held_by_libraries() -> int:
 def outcome_of(prepared: Prepared, workspaces: int) -> Outcome:
     step, prediction = prepared
     torch.cuda.empty_cache()
-    timed(step, "cuda")  # it compiles, and makes the optimizer's state
+    seconds(step, "cuda")  # it compiles, and makes the optimizer's state
     warm = 0.0
     while warm < WARM_UP:
-        warm += timed(step, "cuda")
+        warm += seconds(step, "cuda")
     torch.cuda.reset_peak_memory_stats()
-    seconds = statistics.median(timed(step, "cuda") for _ in range(STEPS))
+    median = statistics.median(seconds(step, "cuda") for _ in range(STEPS))
     peak, reserved = torch.cuda.max_memory_allocated() - workspaces, torch.cuda.max_memory_reserved() - workspaces
     predicted_peak = prediction.peak_memory[0] if isinstance(prediction, fxcost.Plan) else prediction.memory.peak
-    return Outcome(seconds, prediction.step_time, peak, predicted_peak, reserved)
+    return Outcome(median, prediction.step_time, peak, predicted_peak, reserved)
 
 
 def row(name: str, found: Outcome) -> str:
@@ -220,7 +213,7 @@ def quick() -> None:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     for prepare in (eager(small), planned(small, masters=False)):
         step, prediction = prepare(described_device("cpu"))
-        print(f"{timed(step, 'cpu'):.4f} s, predicted {prediction.step_time:.4f} s")
+        print(f"{seconds(step, 'cpu'):.4f} s, predicted {prediction.step_time:.4f} s")
     dist.destroy_process_group()
 
 
