@@ -20,13 +20,15 @@ from fxcost.runtime.files.loading import TiesDiffer
 from fxcost.runtime.optimizers.stepping import Optimizers
 from fxcost.runtime.processes.agreement import together
 from fxcost.runtime.processes.devices import process_device
+from fxcost.runtime.processes.process_groups import ProcessGroups
 from fxcost.runtime.processes.stopping import Stopping
 from fxcost.runtime.tracing.computations import Forward
 from fxcost.runtime.tracing.microbatch import ThisProcess
 from fxcost.runtime.tracing.retracing import Retracer
 from fxcost.runtime.training.expert_load import imbalance_of
 from fxcost.runtime.training.gradients import clip
-from fxcost.runtime.training.runner import BatchRunner, GivenBatch, ProcessGroups
+from fxcost.runtime.training.preparing import GivenBatch
+from fxcost.runtime.training.runner import BatchRunner
 from fxcost.runtime.weights import wholes
 from fxcost.runtime.weights.holdings import GivenWeights, Holdings, as_planned
 from fxcost.runtime.weights.packing import is_quantised
